@@ -1,0 +1,1 @@
+"""Traces and governs AI agents from the kernel."""

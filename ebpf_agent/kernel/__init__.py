@@ -1,0 +1,1 @@
+"""Loading, pinning, maps and the ring: the only code that knows libbpf."""
