@@ -1,0 +1,222 @@
+/* What the kernel programs and the daemon share. ebpf_agent/abi.py mirrors it, and a test
+ * compares the two. Every hole is named, and integers are in host order. */
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+enum limit {
+	MAX_PATH = 4096,
+	MAX_ARGS = 65536, /* bytes recorded; rules see every argument */
+	MAX_AGENTS = 8192,
+	MAX_LINEAGE = 11, /* an agent and ten levels of sub-agents */
+	MAX_BINDINGS = 16,
+	MAX_PROFILES = 256,
+	MAX_LAYERS = 8,
+	MAX_RULES = 8192,
+	MAX_CONDITIONS = 2048,
+	MAX_CELLS = 1 << 21,
+	MAX_OPS = 16,
+	NO_RULE = MAX_RULES - 1, /* the implicit default: allows, and comes after every rule */
+};
+
+enum op {
+	OP_EXEC,
+	OP_READ,
+	OP_WRITE,
+	OP_CONNECT,
+	OP_LISTEN,
+	OP_UNIX_CONNECT,
+	OP_UNIX_LISTEN,
+	/* No rule matches these: a layer's default decides. */
+	OP_RAW_SOCKET, /* one whose peers the hooks can't see */
+	OP_TRACE,
+	OP_SIGNAL,
+	OP_MOUNT,
+	OP_KERNEL,
+};
+
+/* In rising order of strictness. */
+enum action {
+	ACTION_ALLOW,
+	ACTION_FLAG,
+	ACTION_REVIEW,
+	ACTION_DENY,
+	ACTION_KILL,
+	ACTION_KILL_AGENT,
+};
+
+enum mode {
+	MODE_ENFORCE,
+	MODE_OBSERVE,
+	MODE_DISABLED,
+};
+
+/* ---- Policy ---- */
+
+enum callers {
+	CALLERS_ALL,
+	CALLERS_LISTED,	  /* by_program */
+	CALLERS_UNLISTED, /* except_program */
+};
+
+struct rule {
+	u16 ops;       /* a bit for each enum op that it matches */
+	u16 condition; /* below MAX_CONDITIONS; its own, if it has callers or args */
+	u8 action;
+	u8 callers;
+	u8 args; /* how many argument globs must match */
+	u8 pad;
+};
+
+/* Within a layer the matching rule with the lowest number wins, so a default is a rule without
+ * patterns, numbered after its layer's other rules. */
+struct profile {
+	u8 mode;
+	u8 layers; /* 0 for a number that no profile has */
+	u16 record; /* a bit for each enum op that is logged when allowed */
+	u16 defaults[MAX_LAYERS][MAX_OPS];
+	u8 layer_of[MAX_RULES]; /* 1 + the layer that holds a rule; 0 if none does */
+};
+
+/* Automata and lists share one array of cells.
+ *
+ * A state is an index s; 0 is the dead state. Its column c is cells[s + c], provided that the
+ * cell's low CELL_TAG_BITS equal c + 1; otherwise the cell is another state's and the column is
+ * absent. A cell's value is cell >> CELL_VALUE_SHIFT. Columns 0 to 255 give the next state for a
+ * byte. CELL_EMITS is set in a transition whose target has COLUMN_EMIT. A start state never emits.
+ *
+ * A list is an index l: cells[l] is its length, and its items follow as plain numbers. */
+enum cell {
+	COLUMN_OTHER = 256,   /* the next state for every other byte; always present */
+	COLUMN_EMIT = 257,    /* a list that matches on arrival, whatever follows */
+	COLUMN_PENDING = 258, /* after a '/': a list of lists of rules that may yet match; each inner
+				 list stands for one position in the patterns, and is never shared */
+	CELL_TAG_BITS = 9,
+	CELL_EMITS = 1 << 9,
+	CELL_VALUE_SHIFT = 10,
+};
+
+/* A path is fed as "/a/b/\0", and the root as "/\0". An abstract socket is fed as "@name\0", with
+ * '@' for each NUL within it. An address is fed as 4 or 6, then its bytes, and a port as two bytes,
+ * high first. An argument is fed with its closing NUL. Lists hold rule numbers, except as noted. */
+enum automaton {
+	AUTOMATON_ANCHORED,  /* paths */
+	AUTOMATON_FLOATING,  /* paths whose pattern starts with "**", apart to avoid a product */
+	AUTOMATON_WORKSPACE, /* the rest of a path that lies in the workspace */
+	AUTOMATON_ADDRESS,   /* an address, for rules without ports */
+	AUTOMATON_PORT,	     /* a port and then an address */
+	AUTOMATON_CALLER,    /* the calling program's path; lists hold conditions */
+	AUTOMATON_ARGUMENT,  /* lists hold condition << 8 | the glob's position, from 0 */
+	AUTOMATON_COUNT,
+};
+
+struct tables {
+	u32 generation; /* never 0; changes with every load */
+	u32 starts[AUTOMATON_COUNT];
+	u32 workspace_rules; /* a list of every rule in AUTOMATON_WORKSPACE, or 0 */
+	struct rule rules[MAX_RULES];
+	struct profile profiles[MAX_PROFILES];
+	u32 cells[MAX_CELLS];
+};
+
+/* A file with several hard links, of which one is protected. */
+struct link_key {
+	u64 inode;
+	u32 device; /* major << 20 | minor */
+	u32 index;  /* counts the file's protected names from 0 */
+};
+
+/* A path without a closing '/': the root is empty. */
+struct text {
+	u32 length;
+	char bytes[MAX_PATH];
+};
+
+/* ---- Agents ---- */
+
+/* An instance's number is never reused, and modulo MAX_AGENTS it is its slot in the agents map. */
+struct binding {
+	u32 profile;
+	u32 workspace; /* the instance that keys the workspaces map, or 0 */
+};
+
+struct agent {
+	u32 instance; /* 0 in a free slot */
+	u32 view;     /* inode number of the mount namespace that names its files */
+	u32 doomed;   /* every process is killed at its next hook */
+	u32 forks;
+	u64 started; /* seconds since 1970, of the root instance */
+	u32 lineage[MAX_LINEAGE]; /* its ancestors and itself, then zeros */
+	u32 binding_count;
+	struct binding bindings[MAX_BINDINGS];
+};
+
+enum tag_flag {
+	TAG_TAINTED = 1, /* may run code of the agent's choosing */
+	TAG_TRUSTED = 2, /* was let through as a listed program, so its memory may hold secrets */
+	TAG_LOADER = 4,	 /* is ld.so, and has yet to map its program */
+};
+
+/* Kept in the task storage of a thread-group leader. */
+struct tag {
+	u32 instance;
+	u32 flags;
+	u64 birth; /* tells apart the processes that have had one pid */
+};
+
+struct member {
+	u32 instance;
+	u32 pid;
+	u64 birth;
+};
+
+/* ---- Events ---- */
+
+enum event_flag {
+	EVENT_OBSERVED = 1,   /* from an observing layer */
+	EVENT_UNRESOLVED = 2, /* denied because its target could not be named */
+	EVENT_TRUNCATED = 4,  /* more arguments than MAX_ARGS */
+	EVENT_SECOND_NAME = 8, /* a rename or link that would take the file out of the rule's reach */
+	EVENT_ADDRESS = 16,   /* the target is a port and an address, as fed to the automata */
+};
+
+/* Followed by args (each with its NUL), target, program and cwd. */
+struct event {
+	u64 time; /* CLOCK_BOOTTIME, in nanoseconds */
+	u64 birth;
+	u32 instance;
+	u32 generation;
+	u32 pid;
+	u32 ppid;
+	u32 uid;
+	u32 args_length;
+	u16 target_length;
+	u16 program_length;
+	u16 cwd_length;
+	u16 rule;
+	u8 op;
+	u8 action;
+	u8 flags;
+	u8 pad[5];
+};
+
+/* ---- The sensor itself ---- */
+
+/* Found by survey.bpf.c, and constant in the sensor. */
+struct host {
+	u64 rename_lock; /* kernel addresses; 0 if hidden, which turns the cache off */
+	u64 mount_lock;
+	u64 seed;
+	u32 pid_level; /* depth of the daemon's pid namespace */
+	u32 scratch_count;
+	int preempt_mode; /* the kernel's preempt_dynamic_mode, or -1 */
+	u32 pad;
+};
+
+struct counters {
+	u64 events_lost;
+	u64 removals; /* of directories, after which a cached name may mean another place */
+};
