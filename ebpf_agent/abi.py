@@ -1,0 +1,210 @@
+"""Mirrors of bpf/abi.h, which explains every field."""
+
+from ctypes import Structure, c_int32, c_uint8, c_uint16, c_uint32, c_uint64
+from enum import IntEnum, IntFlag
+
+MAX_PATH = 4096
+MAX_ARGS = 65536
+MAX_AGENTS = 8192
+MAX_LINEAGE = 11
+MAX_BINDINGS = 16
+MAX_PROFILES = 256
+MAX_LAYERS = 8
+MAX_RULES = 8192
+MAX_CONDITIONS = 2048
+MAX_CELLS = 1 << 21
+MAX_OPS = 16
+NO_RULE = MAX_RULES - 1
+
+
+class Op(IntEnum):
+    EXEC = 0
+    READ = 1
+    WRITE = 2
+    CONNECT = 3
+    LISTEN = 4
+    UNIX_CONNECT = 5
+    UNIX_LISTEN = 6
+    RAW_SOCKET = 7
+    TRACE = 8
+    SIGNAL = 9
+    MOUNT = 10
+    KERNEL = 11
+
+
+class Action(IntEnum):
+    ALLOW = 0
+    FLAG = 1
+    REVIEW = 2
+    DENY = 3
+    KILL = 4
+    KILL_AGENT = 5
+
+
+class Mode(IntEnum):
+    ENFORCE = 0
+    OBSERVE = 1
+    DISABLED = 2
+
+
+class Callers(IntEnum):
+    ALL = 0
+    LISTED = 1
+    UNLISTED = 2
+
+
+class Cell(IntEnum):
+    COLUMN_OTHER = 256
+    COLUMN_EMIT = 257
+    COLUMN_PENDING = 258
+    TAG_BITS = 9
+    EMITS = 1 << 9
+    VALUE_SHIFT = 10
+
+
+class Automaton(IntEnum):
+    ANCHORED = 0
+    FLOATING = 1
+    WORKSPACE = 2
+    ADDRESS = 3
+    PORT = 4
+    CALLER = 5
+    ARGUMENT = 6
+    COUNT = 7
+
+
+class TagFlag(IntFlag):
+    TAINTED = 1
+    TRUSTED = 2
+    LOADER = 4
+
+
+class EventFlag(IntFlag):
+    OBSERVED = 1
+    UNRESOLVED = 2
+    TRUNCATED = 4
+    SECOND_NAME = 8
+    ADDRESS = 16
+
+
+class Rule(Structure):
+    _fields_ = (
+        ("ops", c_uint16),
+        ("condition", c_uint16),
+        ("action", c_uint8),
+        ("callers", c_uint8),
+        ("args", c_uint8),
+        ("pad", c_uint8),
+    )
+
+
+class Profile(Structure):
+    _fields_ = (
+        ("mode", c_uint8),
+        ("layers", c_uint8),
+        ("record", c_uint16),
+        ("defaults", c_uint16 * MAX_OPS * MAX_LAYERS),
+        ("layer_of", c_uint8 * MAX_RULES),
+    )
+
+
+class Tables(Structure):
+    _fields_ = (
+        ("generation", c_uint32),
+        ("starts", c_uint32 * Automaton.COUNT),
+        ("workspace_rules", c_uint32),
+        ("rules", Rule * MAX_RULES),
+        ("profiles", Profile * MAX_PROFILES),
+        ("cells", c_uint32 * MAX_CELLS),
+    )
+
+
+class LinkKey(Structure):
+    _fields_ = (
+        ("inode", c_uint64),
+        ("device", c_uint32),
+        ("index", c_uint32),
+    )
+
+
+class Text(Structure):
+    _fields_ = (
+        ("length", c_uint32),
+        ("bytes", c_uint8 * MAX_PATH),
+    )
+
+
+class Binding(Structure):
+    _fields_ = (
+        ("profile", c_uint32),
+        ("workspace", c_uint32),
+    )
+
+
+class Agent(Structure):
+    _fields_ = (
+        ("instance", c_uint32),
+        ("view", c_uint32),
+        ("doomed", c_uint32),
+        ("forks", c_uint32),
+        ("started", c_uint64),
+        ("lineage", c_uint32 * MAX_LINEAGE),
+        ("binding_count", c_uint32),
+        ("bindings", Binding * MAX_BINDINGS),
+    )
+
+
+class Tag(Structure):
+    _fields_ = (
+        ("instance", c_uint32),
+        ("flags", c_uint32),
+        ("birth", c_uint64),
+    )
+
+
+class Member(Structure):
+    _fields_ = (
+        ("instance", c_uint32),
+        ("pid", c_uint32),
+        ("birth", c_uint64),
+    )
+
+
+class Event(Structure):
+    _fields_ = (
+        ("time", c_uint64),
+        ("birth", c_uint64),
+        ("instance", c_uint32),
+        ("generation", c_uint32),
+        ("pid", c_uint32),
+        ("ppid", c_uint32),
+        ("uid", c_uint32),
+        ("args_length", c_uint32),
+        ("target_length", c_uint16),
+        ("program_length", c_uint16),
+        ("cwd_length", c_uint16),
+        ("rule", c_uint16),
+        ("op", c_uint8),
+        ("action", c_uint8),
+        ("flags", c_uint8),
+        ("pad", c_uint8 * 5),
+    )
+
+
+class Host(Structure):
+    _fields_ = (
+        ("rename_lock", c_uint64),
+        ("mount_lock", c_uint64),
+        ("seed", c_uint64),
+        ("pid_level", c_uint32),
+        ("scratch_count", c_uint32),
+        ("preempt_mode", c_int32),
+        ("pad", c_uint32),
+    )
+
+
+class Counters(Structure):
+    _fields_ = (
+        ("events_lost", c_uint64),
+        ("removals", c_uint64),
+    )
