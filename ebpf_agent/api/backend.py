@@ -1,0 +1,102 @@
+"""What the API needs of the daemon."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ebpf_agent.audit.store import Store
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The process that connected, as the kernel names it."""
+
+    pid: int
+    uid: int
+    pidfd: int  # Closed with the connection: duplicate it to keep it, even across an await.
+
+
+@dataclass(frozen=True)
+class Status:
+    sensor: str
+    enforcing: bool
+    node: str
+    policy: str  # The digest of the policy in force.
+    policy_file: str | None
+    policy_error: str  # Why the last reload failed, or "".
+    profiles: int
+    rules: int
+    agents: int
+    events: int
+    events_lost: int
+    version: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class AgentInfo:
+    id: str
+    instance: str
+    parent: str | None  # The parent's ID.
+    parent_instance: str | None
+    lineage: Sequence[str]  # IDs, from the root down to this agent.
+    profile: str
+    team: str | None
+    identity: str
+    user: str
+    workspace: str | None
+    started: int  # Nanoseconds since the epoch.
+    pids: Sequence[int]
+    wrapped: bool = False
+    evidence: Sequence[str] = ()
+    state: str = "registered"
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    """A request to become an agent. Its values come from the caller, and only types are checked."""
+
+    id: str
+    profile: str = "baseline"
+    team: str | None = None
+    workspace: str | None = None  # Absolute; None stands for the process's working directory.
+    timeout: float | None = None  # Seconds, positive and finite.
+
+
+@dataclass(frozen=True)
+class Killed:
+    instances: list[str]
+    processes: int
+
+
+class Backend(Protocol):
+    """Called on the event loop's thread. Methods refuse by raising an `errors.Error`."""
+
+    @property
+    def store(self) -> Store:
+        """The audit log."""
+
+    def is_agent(self, caller: Caller) -> bool:
+        """Whether the caller, which may have exited by now, is inside an agent."""
+
+    def status(self) -> Status: ...
+
+    def agents(self, owner: int | None) -> list[AgentInfo]:
+        """The live instances that this user started, or all for None."""
+
+    def enrol(self, caller: Caller, request: Enrolment) -> AgentInfo:
+        """Makes the caller itself an agent, or a sub-agent if it is inside one."""
+
+    def register(self, caller: Caller, pid: int, request: Enrolment) -> AgentInfo:
+        """Adopts a running process tree, if the caller has a right to it."""
+
+    async def kill(self, name: str, caller: Caller) -> Killed:
+        """Kills those instances by this ID or instance name that the caller has a right to."""
+
+    async def reload(self) -> Status: ...
+
+    def flush(self) -> None:
+        """Stores all that has happened so far."""
+
+    async def stored(self) -> None:
+        """Returns at the first append after this coroutine starts to run."""

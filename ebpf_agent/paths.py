@@ -1,0 +1,9 @@
+"""Where the daemon and its clients find each other."""
+
+import os
+from pathlib import Path
+
+RUN_DIR = Path(os.environ.get("EBPF_AGENT_RUN_DIR") or "/run/ebpf-agent")
+API_SOCKET = RUN_DIR / "api.sock"
+ENROL_SOCKET = RUN_DIR / "enrol.sock"
+STATE_DIR = Path("/var/lib/ebpf-agent")
