@@ -1,0 +1,92 @@
+"""System packages: those installed on the host, and those unpacked for the guest."""
+
+import functools
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from tools.steps import CACHE, DevError, output, run, say
+
+PACKAGES = [
+    "bubblewrap",
+    "ca-certificates",
+    "cpio",
+    "curl",
+    "debian-archive-keyring",
+    "e2fsprogs",
+    "gcc",
+    "git",
+    "iproute2",
+    "kmod",
+    "libbpf1",
+    "libc6-dev",
+    "openssh-client",
+    "procps",
+    "qemu-system-x86",
+    "util-linux",
+]
+# Debian splits venv from its own Python; other builds of Python come with it.
+if sys.base_prefix == "/usr":
+    PACKAGES.append(f"python3.{sys.version_info.minor}-venv")
+
+BOOKWORM = """\
+deb [arch=amd64 signed-by={keyring}] http://example.com/debian bookworm main
+deb [arch=amd64 signed-by={keyring}] http://example.com/debian-security bookworm-security main
+""".format(keyring="/usr/share/keyrings/debian-archive-keyring.gpg")
+
+
+def install() -> None:
+    if not shutil.which("apt-get"):
+        raise DevError("set-up needs apt; use a Debian or Ubuntu machine or container")
+    known = output("dpkg-query", "-W", "-f=${Package} ${db:Status-Status}\n", *PACKAGES)
+    missing = [name for name in PACKAGES if f"{name} installed" not in known.splitlines()]
+    if not missing:
+        return
+    say(f"Installing {' '.join(missing)}")
+    sudo = ["sudo"] if os.geteuid() else []
+    if sudo and not shutil.which("sudo"):
+        raise DevError(f"sudo is missing; as root, run: apt-get install {' '.join(missing)}")
+    apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-q"]
+    run(*apt, "update")
+    run(*apt, "install", "-y", "--no-install-recommends", *missing)
+
+
+def kernel_package(metapackage: str) -> str:
+    """The package that holds the kernel which `metapackage` stands for today."""
+    depends = output("apt-cache", *_bookworm(), "depends", metapackage)
+    if match := re.search(r"Depends: (linux-image-\S+)", depends):
+        return match[1]
+    raise DevError(f"apt does not know {metapackage}; check the errors from its update above")
+
+
+def unpack(package: str, directory: Path) -> None:
+    """Unpacks one of Debian 12's packages, without installing it."""
+    directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as download:
+        run("apt-get", *_bookworm(), "-q", "download", package, cwd=Path(download))
+        run("dpkg-deb", "-x", next(Path(download).glob("*.deb")), directory)
+
+
+@functools.cache
+def _bookworm() -> list[str]:
+    """Options for a private, fresh apt state, so that every host tests the same kernels."""
+    state = CACHE / "apt"
+    (state / "lists/partial").mkdir(parents=True, exist_ok=True)
+    settings = {
+        "Dir::State::Lists": state / "lists",
+        "Dir::State::Status": "/dev/null",
+        "Dir::Cache": state,
+        "Acquire::Languages": "none",
+        "APT::Sandbox::User": "root",  # apt's own user may be unable to reach the checkout
+    }
+    # Debian 12's own sources may name a nearer mirror.
+    if "VERSION_CODENAME=bookworm" not in Path("/etc/os-release").read_text():
+        say("This is not Debian 12: taking the guest's packages from Debian's archive")
+        (state / "sources.list").write_text(BOOKWORM)
+        settings |= {"Dir::Etc::SourceList": state / "sources.list", "Dir::Etc::SourceParts": "-"}
+    options = [f"-o{key}={value}" for key, value in settings.items()]
+    run("apt-get", *options, "-q", "update")
+    return options

@@ -1,0 +1,83 @@
+"""`./dev test`: every check, with a summary at the end."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from tools.steps import ROOT, VENV, DevError, say
+from tools.vm import Guest
+
+Check = tuple[str, Callable[[], int]]
+
+GUESTS = [Guest("6.1"), Guest("6.12", lsm=False)]
+MORE_GUESTS = [Guest("6.12", append="preempt=full"), Guest("6.1", lsm=False)]
+GUEST_SECONDS = 20 * 60
+NO_TESTS_COLLECTED = 5
+
+
+def test(arguments: list[str], *, everything: bool) -> int:
+    """Runs all checks, even after one fails."""
+    paths = [argument for argument in arguments if _file(argument).is_relative_to(ROOT / "tests")]
+    options = [argument for argument in arguments if argument not in paths]
+    checks = [] if paths else [*_linters()]
+    checks += _suites(paths, options, everything)
+
+    results = []
+    for name, check in checks:
+        say(name)
+        start = time.monotonic()
+        try:
+            status = check()
+        except DevError as error:
+            print(f"dev: {error}", file=sys.stderr)
+            status = 1
+        # A filter such as -k may rightly leave one of the suites empty.
+        empty = status == NO_TESTS_COLLECTED and bool(arguments)
+        outcome = "empty" if empty else "FAILED" if status else "ok"
+        results.append((outcome, name, time.monotonic() - start))
+
+    say("Summary")
+    for outcome, name, seconds in results:
+        print(f"{outcome:7}{seconds:5.0f} s  {name}")
+    tested = any(outcome == "ok" and "tests" in name for outcome, name, _ in results)
+    return 0 if tested and all(outcome != "FAILED" for outcome, _, _ in results) else 1
+
+
+def _linters() -> Iterator[Check]:
+    sources = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("[!.]*/**/*.[ch]"))
+    yield "ruff check", partial(_host, "ruff", "check", ".", "dev")
+    yield "ruff format", partial(_host, "ruff", "format", "--check", ".", "dev")
+    yield "mypy", partial(_host, "mypy")
+    yield "clang-format", partial(_host, "clang-format", "--dry-run", "-Werror", *sources)
+
+
+def _suites(paths: list[str], options: list[str], everything: bool) -> Iterator[Check]:
+    pytest = ["pytest", *([] if everything else ["-m", "not slow"]), *options]
+    if selected := _within("tests/unit", paths):
+        yield "unit tests", partial(_host, *pytest, *selected)
+    if selected := _within("tests/kernel", paths):
+        for guest in GUESTS + (MORE_GUESTS if everything else []):
+            guest = replace(guest, env={"EXPECTED_SENSOR": "lsm" if guest.lsm else "fmod_ret"})
+            run = partial(guest.run, [*pytest, *selected], timeout=GUEST_SECONDS)
+            yield f"kernel tests on {guest}", run
+
+
+def _within(suite: str, paths: list[str]) -> list[str]:
+    """The part of `suite` that `paths` select; all of it, if there are none."""
+    if not paths or any((ROOT / suite).is_relative_to(_file(path)) for path in paths):
+        return [suite]
+    return [path for path in paths if _file(path).is_relative_to(ROOT / suite)]
+
+
+def _file(argument: str) -> Path:
+    return ROOT / argument.partition("::")[0]
+
+
+def _host(*command: str) -> int:
+    env = {**os.environ, "PATH": f"{VENV / 'bin'}:{os.environ['PATH']}"}
+    return subprocess.run(command, cwd=ROOT, env=env).returncode
