@@ -1,0 +1,1 @@
+"""Asks other systems whether an operation is acceptable."""
