@@ -1,0 +1,135 @@
+"""The policy commands that need neither root nor a daemon."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ebpf_agent.errors import InputError
+
+if TYPE_CHECKING:
+    from ebpf_agent.policy.compiler import Compiled
+    from ebpf_agent.policy.model import Policy
+    from ebpf_agent.policy.walker import Verdict
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+@click.command()
+@click.argument("file", type=_PATH)
+def validate(file: Path) -> None:
+    """Check that a policy file would load."""
+    policy, _ = _compile(file)
+    files = [rule.info.file for layer in policy.layers.values() for rule in layer.rules]
+    count = files.count(policy.file or "")
+    rules = "1 rule" if count == 1 else f"{count} rules"
+    click.echo(
+        f"Valid: policy {policy.digest}, {rules}; profiles {', '.join(sorted(policy.profiles))}"
+    )
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("file", type=_PATH)
+@click.argument(
+    "op", type=click.Choice(["exec", "read", "write", "connect", "listen"]), metavar="OP"
+)
+@click.argument("target")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]...")
+@click.option("--profile", default="baseline", show_default=True, help="The agent's profile.")
+@click.option("--program", help="The program that attempts the operation.", metavar="PATH")
+@click.option("--workspace", type=_PATH, help="What ${workspace} stands for.", metavar="DIR")
+@click.option("--json", "as_json", is_flag=True, help="Print the verdict as JSON.")
+def check(
+    file: Path,
+    op: str,
+    target: str,
+    args: tuple[str, ...],
+    profile: str,
+    program: str | None,
+    workspace: Path | None,
+    as_json: bool,
+) -> None:
+    """Give the verdict on one operation: exit 0 if it goes ahead, and 1 if it is refused.
+
+    OP is exec, read, write, connect or listen. TARGET is a path, ADDRESS:PORT or @name.
+    Put -- before arguments of an exec that look like this command's own options.
+    """
+    from ebpf_agent.policy import walker
+
+    if args and op != "exec":
+        raise click.UsageError(f"Got {args[0]!r}, but only exec takes arguments.")
+    policy, compiled = _compile(file)
+    second_names: list[str | None] = [None]
+    if op == "exec":
+        invoked = _find_program(target)
+        target, second_names = os.path.realpath(invoked), [invoked]
+    elif op in ("read", "write"):
+        target = os.path.realpath(target)
+        second_names += _protected_links(policy, target)
+    elif target.startswith(("/", ".")):
+        target = os.path.realpath(target)
+    caller = os.path.realpath(_find_program(program)) if program else None
+    root = os.path.realpath(workspace) if workspace else None
+    verdicts = (
+        walker.check(
+            compiled, profile, op, target, args, program=caller, workspace=root, invoked=name
+        )
+        for name in second_names
+    )
+    verdict = max(verdicts, key=lambda each: each.action)
+    click.echo(_as_json(op, target, verdict) if as_json else _as_text(op, target, verdict))
+    if verdict.refused:
+        raise click.exceptions.Exit(1)
+
+
+def _compile(file: Path) -> "tuple[Policy, Compiled]":
+    from ebpf_agent.policy.compiler import compile_policy
+    from ebpf_agent.policy.loader import load
+
+    policy = load(file)
+    return policy, compile_policy(policy, {name: n for n, name in enumerate(policy.profiles)})
+
+
+def _find_program(name: str) -> str:
+    path = name if "/" in name else shutil.which(name)
+    if path is None:
+        raise InputError(f"{name!r} is not on PATH; give the program's full path")
+    return str(Path(path).absolute())
+
+
+def _protected_links(policy: "Policy", path: str) -> list[str]:
+    try:
+        inode = Path(path).stat().st_ino
+        names = (name for key, names in policy.links.items() if key[1] == inode for name in names)
+        return [name for name in map(os.fsdecode, names) if Path(name).samefile(path)]
+    except OSError:
+        return []
+
+
+def _word(verdict: "Verdict") -> str:
+    return verdict.action.name.lower().replace("_", "-")
+
+
+def _as_text(op: str, target: str, verdict: "Verdict") -> str:
+    lines = [f"{_word(verdict)}: {op} {click.format_filename(target)}"]
+    if rule := verdict.rule:
+        place = f"{rule.file}:{rule.line}" if rule.line else rule.file
+        lines.append(f"rule {rule.id} of {rule.profile} ({place})")
+        lines += [rule.reason] if rule.reason else []
+    else:
+        lines.append("no rule applies")
+    if not verdict.enforced:
+        lines.append("not enforced in this profile's mode")
+    return "\n  ".join(lines)
+
+
+def _as_json(op: str, target: str, verdict: "Verdict") -> str:
+    rule = verdict.rule
+    fields = {"op": op, "target": target, "verdict": _word(verdict), "enforced": verdict.enforced}
+    fields["rule"] = rule.id if rule else None
+    for key in "profile", "reason", "file", "line":
+        fields[key] = getattr(rule, key, None)
+    return json.dumps(fields)

@@ -1,0 +1,1 @@
+"""Policy, from a YAML file to the tables that the kernel walks."""

@@ -1,0 +1,154 @@
+"""Compiles a loaded policy into the tables of bpf/abi.h."""
+
+import ctypes
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ebpf_agent import abi
+from ebpf_agent.abi import Action, Automaton, Op
+from ebpf_agent.policy import addresses, globs
+from ebpf_agent.policy.automaton import MAX_STATES, Pattern, TooComplexError, Trie
+from ebpf_agent.policy.cells import Cells
+from ebpf_agent.policy.model import Policy, Profile, Rule, RuleInfo
+
+__all__ = ["Compiled", "RuleInfo", "compile_policy"]
+
+_PATH_AUTOMATA = Automaton.ANCHORED, Automaton.FLOATING, Automaton.WORKSPACE
+
+
+class Compiled(Struct, frozen=True):
+    rules: list[RuleInfo]  # by rule number, as is `entries`
+    entries: list[abi.Rule]
+    profiles: dict[str, abi.Profile]
+    numbers: dict[str, int]
+    starts: list[int]
+    workspace_rules: int
+    cells: Cells
+
+    def write(self, tables: abi.Tables) -> None:
+        """Fill zeroed tables, except for their generation."""
+        tables.starts[:] = self.starts
+        tables.workspace_rules = self.workspace_rules
+        tables.rules[: len(self.entries)] = self.entries
+        for name, profile in self.profiles.items():
+            tables.profiles[self.numbers[name]] = profile
+        cells = self.cells.array.tobytes()
+        ctypes.memmove(tables.cells, cells, len(cells))
+
+
+def compile_policy(policy: Policy, numbers: Mapping[str, int]) -> Compiled:
+    """`numbers` gives each profile's index in the tables. A limit passed is an InputError."""
+    book = _Rulebook(policy)
+    profiles = {name: book.profile(profile) for name, profile in policy.profiles.items()}
+    entries = list(_entries(book.rules))
+    tries = [Trie() for _ in range(Automaton.COUNT)]
+    cells = Cells()
+    try:
+        for number, (rule, entry) in enumerate(zip(book.rules, entries, strict=True)):
+            for automaton, pattern, value in _patterns(rule, number, entry.condition):
+                tries[automaton].add(pattern, value, number)
+        in_workspace = set().union(*tries[Automaton.WORKSPACE].emits.values())
+        workspace_rules = cells.add_list(in_workspace) if in_workspace else 0
+        starts = [
+            cells.add_automaton(trie, pending=automaton in _PATH_AUTOMATA)
+            for automaton, trie in enumerate(tries)
+        ]
+    except TooComplexError as error:
+        # A built-in rule may share the blame, but the reader can't mend it.
+        suspects = (book.rules[number].info for number in error.rules)
+        raise max(suspects, key=lambda info: info.file == policy.file).error(
+            f"the patterns are too complex for the limit of {MAX_STATES} automaton states and "
+            f"{abi.MAX_CELLS} cells; use fewer patterns, or fewer wildcards after a * or **"
+        ) from None
+    infos = [rule.info for rule in book.rules]
+    return Compiled(infos, entries, profiles, dict(numbers), starts, workspace_rules, cells)
+
+
+class _Rulebook:
+    """Numbers each rule once, however many profiles hold it."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.rules: list[Rule] = []
+        self._numbers: dict[RuleInfo, int] = {}
+        self._layers = policy.layers
+        for layer in policy.layers.values():
+            for rule in (*layer.rules, *layer.defaults):
+                self._number(rule)
+
+    def profile(self, profile: Profile) -> abi.Profile:
+        entry = abi.Profile(profile.mode, len(profile.layers), _bits(profile.record))
+        for defaults in entry.defaults:
+            defaults[:] = [abi.NO_RULE] * abi.MAX_OPS
+        for index, (name, held) in enumerate(profile.layers.items()):
+            layer = self._layers[name]
+            rules = [rule for rule in layer.rules if rule.info.id in held]
+            defaults = [*layer.defaults, *_raw_socket_default([*layer.defaults, *rules])]
+            for rule in (*rules, *defaults):
+                entry.layer_of[self._number(rule)] = index + 1
+            for rule in defaults:
+                for op in rule.ops:
+                    entry.defaults[index][op] = self._number(rule)
+        return entry
+
+    def _number(self, rule: Rule) -> int:
+        number = self._numbers.setdefault(rule.info, len(self.rules))
+        if number == abi.NO_RULE:
+            raise rule.info.error(f"over the limit of {abi.NO_RULE} rules and defaults")
+        if number == len(self.rules):
+            self.rules.append(rule)
+        return number
+
+
+def _raw_socket_default(rules: Iterable[Rule]) -> Iterator[Rule]:
+    """A raw socket can reach any peer unseen, so it gets the layer's strictest verdict on one."""
+    infos = (rule.info for rule in rules if Op.CONNECT in rule.ops)
+    strictest = max(infos, key=lambda info: info.action, default=None)
+    if strictest and strictest.action is not Action.ALLOW:
+        info = replace(
+            strictest,
+            id="default.raw-socket",
+            action=Action.DENY if strictest.action is Action.REVIEW else strictest.action,
+            reason=f"This kind of socket could send to peers unseen by the rule {strictest.id}.",
+            decider=None,
+        )
+        yield Rule(info, (Op.RAW_SOCKET,))
+
+
+def _entries(rules: Iterable[Rule]) -> Iterator[abi.Rule]:
+    conditions = 0
+    for rule in rules:
+        conditional = bool(rule.programs or rule.args)
+        conditions += conditional
+        if conditions == abi.MAX_CONDITIONS:
+            raise rule.info.error(
+                f"over the limit of {conditions - 1} rules with args, by_program or except_program"
+            )
+        condition = conditions if conditional else 0
+        yield abi.Rule(_bits(rule.ops), condition, rule.info.action, rule.callers, len(rule.args))
+
+
+def _patterns(rule: Rule, number: int, condition: int) -> Iterator[tuple[Automaton, Pattern, int]]:
+    for glob in rule.paths:
+        if glob.base is globs.Base.WORKSPACE:
+            automaton = Automaton.WORKSPACE
+        else:
+            automaton = Automaton.FLOATING if glob.floating else Automaton.ANCHORED
+        yield automaton, globs.path_pattern(glob.parts), number
+    for name in rule.abstract_names:
+        yield Automaton.ANCHORED, globs.text_pattern(name), number
+    networks = [addresses.pattern(network) for network in rule.networks]
+    for port in rule.ports:
+        for network in networks or [[]]:
+            yield Automaton.PORT, [port.to_bytes(2), *network], number
+    for network in () if rule.ports else networks:
+        yield Automaton.ADDRESS, network, number
+    for glob in rule.programs:
+        yield Automaton.CALLER, globs.path_pattern(glob.parts), condition
+    for position, argument in enumerate(rule.args):
+        yield Automaton.ARGUMENT, globs.text_pattern(argument), condition << 8 | position
+
+
+def _bits(ops: Iterable[Op]) -> int:
+    return sum(1 << op for op in set(ops))

@@ -1,0 +1,72 @@
+"""Reads a policy and fits it to this host. The rest of the package does no I/O."""
+
+import hashlib
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ebpf_agent.abi import MAX_PROFILES
+from ebpf_agent.errors import InputError
+from ebpf_agent.policy import layers, protection, schema
+from ebpf_agent.policy.document import MAX_SIZE, Document
+from ebpf_agent.policy.loader.links import find_links
+from ebpf_agent.policy.loader.mounts import Mounts
+from ebpf_agent.policy.loader.spellings import Speller, login_homes
+from ebpf_agent.policy.model import Layer, Policy, Protected
+
+__all__ = ["Policy", "Protected", "load"]
+
+_BUILT_IN = Path(__file__).parent.parent / "builtin.yaml"
+_DEFAULT_PROTECTED = Protected()
+
+
+def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Policy:
+    """Load the built-in profiles, and those of the file if there is one."""
+    written: dict[str, tuple[schema.Profile, Document]] = {}
+    stated: dict[str, Layer] = {}
+    deciders: dict[str, schema.Decider] = {}
+    for document in map(_read, [_BUILT_IN, path] if path else [_BUILT_IN]):
+        source = schema.validate(document)
+        deciders |= source.deciders
+        for name, profile in source.profiles.items():
+            if name in written or name == protection.NAME:
+                cause = f"{name!r} is a built-in profile; choose another name"
+                raise document.error(cause, "profiles", name)
+            if len(written) == MAX_PROFILES:
+                raise document.error(f"over the limit of {MAX_PROFILES} profiles", "profiles", name)
+            written[name] = profile, document
+            stated[name] = layers.layer(name, source, document)
+    stated[protection.NAME] = protection.layer(_absolute(protect, path))
+    flattener = layers.Flattener(written, stated)
+    profiles = {name: flattener.profile(name) for name in written}
+
+    mounts = Mounts.read()
+    speller = Speller(login_homes(), mounts)
+    spelled = {
+        name: replace(layer, rules=tuple(map(speller.rule, layer.rules)))
+        for name, layer in stated.items()
+    }
+    rules = [rule for layer in stated.values() for rule in layer.rules]
+    meaning = sorted((name, entry[0]) for name, entry in written.items()), sorted(deciders.items())
+    digest = hashlib.sha256(repr(meaning).encode()).hexdigest()[:12]
+    links = find_links(rules, speller, mounts)
+    return Policy(str(path) if path else None, digest, profiles, spelled, deciders, links)
+
+
+def _read(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            return Document(str(path), file.read(MAX_SIZE + 1))
+    except OSError as error:
+        raise InputError(f"{path}: can't read the policy: {error.strerror}") from None
+
+
+def _absolute(protect: Protected, policy: Path | None) -> Protected:
+    def absolute(path: Path) -> Path:
+        return path.resolve() if ".." in path.parts else path.absolute()
+
+    return Protected(
+        tuple(map(absolute, protect.secret)),
+        tuple(map(absolute, [*protect.read_only, *filter(None, [policy])])),
+        absolute(protect.admin_socket),
+    )

@@ -1,0 +1,59 @@
+"""Finds protected files that have other hard links, which no pattern would recognise."""
+
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from ebpf_agent.abi import Action, Op
+from ebpf_agent.policy import globs
+from ebpf_agent.policy.globs import Base, Names, Parts
+from ebpf_agent.policy.loader.mounts import Mounts
+from ebpf_agent.policy.loader.spellings import Speller
+from ebpf_agent.policy.model import Rule
+
+
+def find_links(
+    rules: Iterable[Rule], speller: Speller, mounts: Mounts
+) -> dict[tuple[int, int], list[bytes]]:
+    patterns = {
+        parts
+        for rule in rules
+        if rule.info.action >= Action.DENY and {Op.READ, Op.WRITE}.intersection(rule.ops)
+        for glob in rule.paths
+        if glob.base is not Base.WORKSPACE and not glob.floating
+        for parts in speller.real(glob)
+    }
+    trees = defaultdict(set)
+    for prefix, rest in map(globs.literal_prefix, patterns):
+        trees[prefix].add(rest)
+    names = defaultdict(set)
+    for prefix, rests in trees.items():
+        if (device := mounts.device(prefix)) is not None:
+            for inode, path in _scan(prefix, rests, device, mounts):
+                names[device, inode].add(globs.join(path))
+    return {key: sorted(paths) for key, paths in names.items()}
+
+
+def _scan(
+    prefix: Names, patterns: set[Parts], device: int, mounts: Mounts
+) -> Iterator[tuple[int, Names]]:
+    """Visit only the entries that a pattern can still match."""
+    stack = [(prefix, patterns)]
+    while stack:
+        path, rests = stack.pop()
+        if path[:1] in ((b"proc",), (b"sys",)) or mounts.device(path) != device:
+            continue
+        with suppress(OSError):  # absent, or not ours to read
+            entry = os.lstat(globs.join(path))
+            if stat.S_ISDIR(entry.st_mode) and any(rests):
+                for name in os.listdir(globs.join(path)):  # noqa: PTH208 (names are bytes)
+                    if below := {left for rest in rests for left in globs.descend(rest, name)}:
+                        stack.append(((*path, name), below))
+            elif (
+                stat.S_ISREG(entry.st_mode)
+                and entry.st_nlink > 1
+                and any(map(globs.is_matched, rests))
+            ):
+                yield entry.st_ino, path

@@ -1,0 +1,69 @@
+"""A policy once it is loaded: checked, flattened into layers, and spelled out for this host."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from ebpf_agent.abi import Action, Callers, Mode, Op
+from ebpf_agent.errors import InputError
+from ebpf_agent.policy.addresses import Network
+from ebpf_agent.policy.globs import Glob
+from ebpf_agent.policy.schema import Decider
+
+
+class RuleInfo(Struct, frozen=True):
+    """What to say and do about a verdict. `profile` is the one in which the rule is written."""
+
+    id: str
+    profile: str
+    action: Action
+    reason: str
+    file: str
+    line: int
+    decider: str | None = None
+    on_deny: Action = Action.KILL
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.file}:{self.line}: {cause} (in rule {self.id!r})")
+
+
+class Rule(Struct, frozen=True):
+    """A rule that names no target is its layer's default for its ops."""
+
+    info: RuleInfo
+    ops: tuple[Op, ...]
+    paths: tuple[Glob, ...] = ()
+    abstract_names: tuple[str, ...] = ()
+    networks: tuple[Network, ...] = ()
+    ports: tuple[int, ...] = ()
+    args: tuple[str, ...] = ()
+    callers: Callers = Callers.ALL
+    programs: tuple[Glob, ...] = ()
+
+
+class Layer(Struct, frozen=True):
+    rules: tuple[Rule, ...]
+    defaults: tuple[Rule, ...]
+
+
+class Profile(Struct, frozen=True):
+    mode: Mode
+    record: frozenset[Op]
+    layers: dict[str, frozenset[str]]  # for each, the ids of the rules that `without` has left
+
+
+class Policy(Struct, frozen=True):
+    file: str | None
+    digest: str  # of what the file says; spellings and links also depend on the disk
+    profiles: dict[str, Profile]
+    layers: dict[str, Layer]
+    deciders: dict[str, Decider]
+    links: dict[tuple[int, int], list[bytes]]  # protected names, by device and inode
+
+
+class Protected(Struct, frozen=True):
+    """The daemon's own files. Each path is literal, and covers all that is beneath it."""
+
+    secret: tuple[Path, ...] = (Path("/var/lib/ebpf-agent"), Path("/sys/fs/bpf/ebpf-agent"))
+    read_only: tuple[Path, ...] = (Path("/run/ebpf-agent"), Path("/etc/ebpf-agent"))
+    admin_socket: Path = Path("/run/ebpf-agent/api.sock")

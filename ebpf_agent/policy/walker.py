@@ -1,0 +1,127 @@
+"""Judges one operation by walking the compiled tables, as the kernel does."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from ebpf_agent import abi
+from ebpf_agent.abi import Action, Automaton, Callers, Mode, Op
+from ebpf_agent.errors import InputError
+from ebpf_agent.policy import addresses, globs
+from ebpf_agent.policy.compiler import Compiled
+from ebpf_agent.policy.model import RuleInfo
+from ebpf_agent.policy.schema import suggest
+
+_OPS = {op.name.lower(): op for op in (Op.EXEC, Op.READ, Op.WRITE, Op.CONNECT, Op.LISTEN)}
+_UNIX_OPS = {Op.CONNECT: Op.UNIX_CONNECT, Op.LISTEN: Op.UNIX_LISTEN}
+
+AnyPath = str | os.PathLike[str]
+
+
+class Verdict(Struct, frozen=True):
+    action: Action
+    rule: RuleInfo | None  # None where nothing matched and the default is to allow
+    enforced: bool
+
+    @property
+    def refused(self) -> bool:
+        return self.enforced and self.action >= Action.DENY
+
+
+def check(
+    compiled: Compiled,
+    profile: str,
+    op: str,
+    target: str,
+    args: Sequence[str] = (),
+    *,
+    program: AnyPath | None = None,
+    workspace: AnyPath | None = None,
+    invoked: AnyPath | None = None,
+) -> Verdict:
+    """Judge an operation on a real path, "@name" or "address:port".
+
+    `args` leave out the program's own name. `program` is the caller, and is taken to be one that
+    the kernel trusts. `invoked` is a second name of the target, which only restrictive rules see.
+    """
+    if profile not in compiled.profiles:
+        raise InputError(f"unknown profile {profile!r}; {suggest(profile, compiled.profiles)}")
+    if op not in _OPS:
+        raise InputError(f"unknown operation {op!r}; {suggest(op, _OPS)}")
+    kind, candidates = _match_target(compiled, _OPS[op], target, workspace)
+    if invoked:
+        second = _match_path(compiled, invoked, workspace)
+        candidates |= {rule for rule in second if compiled.entries[rule].action != Action.ALLOW}
+    listed = _walk(compiled, Automaton.CALLER, _subject(_names(program))) if program else set()
+    progress = _match_args(compiled, args)
+
+    def holds(rule: abi.Rule) -> bool:
+        return bool(
+            rule.ops >> kind & 1
+            and progress[rule.condition] >= rule.args
+            and rule.callers != (Callers.UNLISTED if rule.condition in listed else Callers.LISTED)
+        )
+
+    matches = (number for number in candidates if holds(compiled.entries[number]))
+    return _decide(compiled, compiled.profiles[profile], kind, matches)
+
+
+def _decide(compiled: Compiled, profile: abi.Profile, op: Op, matches: Iterable[int]) -> Verdict:
+    if profile.mode == Mode.DISABLED:
+        return Verdict(Action.ALLOW, None, enforced=False)
+    firsts = [profile.defaults[layer][op] for layer in range(profile.layers)]
+    for number in matches:
+        if layer := profile.layer_of[number]:
+            firsts[layer - 1] = min(firsts[layer - 1], number)
+    rules = (compiled.rules[number] for number in firsts if number != abi.NO_RULE)
+    rule = max(rules, key=lambda info: info.action, default=None)
+    return Verdict(rule.action if rule else Action.ALLOW, rule, profile.mode == Mode.ENFORCE)
+
+
+def _match_target(
+    compiled: Compiled, op: Op, target: str, workspace: AnyPath | None
+) -> tuple[Op, set[int]]:
+    if op not in _UNIX_OPS or target.startswith("/"):
+        return _UNIX_OPS.get(op, op), _match_path(compiled, target, workspace)
+    if target.startswith("@"):
+        name = os.fsencode(target).replace(b"\0", b"@")
+        return _UNIX_OPS[op], _walk(compiled, Automaton.ANCHORED, name + b"\0")
+    try:
+        peer, port = addresses.parse_endpoint(target)
+    except ValueError as error:
+        raise InputError(f"{error}; give ADDRESS:PORT, a socket's full path, or @name") from None
+    address = addresses.subject(addresses.destination(peer) if op is Op.CONNECT else peer)
+    by_port = _walk(compiled, Automaton.PORT, port.to_bytes(2) + address)
+    return op, by_port | _walk(compiled, Automaton.ADDRESS, address)
+
+
+def _match_path(compiled: Compiled, path: AnyPath, workspace: AnyPath | None) -> set[int]:
+    names = _names(path)
+    rules = _walk(compiled, Automaton.ANCHORED, _subject(names))
+    rules |= _walk(compiled, Automaton.FLOATING, _subject(names))
+    if workspace and names[: len(root := _names(workspace))] == root:
+        rules |= _walk(compiled, Automaton.WORKSPACE, _subject(names[len(root) :]))
+    return rules
+
+
+def _match_args(compiled: Compiled, args: Sequence[str]) -> Counter[int]:
+    """Count, for each condition, its globs that were matched in order."""
+    progress: Counter[int] = Counter()
+    for argument in args:
+        items = _walk(compiled, Automaton.ARGUMENT, os.fsencode(argument) + b"\0")
+        progress.update([item >> 8 for item in items if progress[item >> 8] == item & 0xFF])
+    return progress
+
+
+def _walk(compiled: Compiled, automaton: Automaton, subject: bytes) -> set[int]:
+    return compiled.cells.walk(compiled.starts[automaton], subject)[1]
+
+
+def _names(path: AnyPath) -> globs.Names:
+    return globs.split(os.fsencode(path))
+
+
+def _subject(names: globs.Names) -> bytes:
+    return b"".join(b"/" + name for name in names) + b"/\0"
