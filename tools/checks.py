@@ -26,6 +26,8 @@ def test(arguments: list[str], *, everything: bool) -> int:
     options = [argument for argument in arguments if argument not in paths]
     checks = [] if paths else [*_linters()]
     checks += _suites(paths, options, everything)
+    if everything and not paths:
+        checks.append(("demo", partial(demo, Guest())))
 
     results = []
     for name, check in checks:
@@ -46,6 +48,10 @@ def test(arguments: list[str], *, everything: bool) -> int:
         print(f"{outcome:7}{seconds:5.0f} s  {name}")
     tested = any(outcome == "ok" and "tests" in name for outcome, name, _ in results)
     return 0 if tested and all(outcome != "FAILED" for outcome, _, _ in results) else 1
+
+
+def demo(guest: Guest) -> int:
+    return guest.run(["python", "-m", "demo"], timeout=GUEST_SECONDS / 2)
 
 
 def _linters() -> Iterator[Check]:

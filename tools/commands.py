@@ -5,6 +5,7 @@ import signal
 import sys
 
 from tools import checks
+from tools.benchmark import benchmark
 from tools.build import build
 from tools.kernels import METAPACKAGES
 from tools.steps import DevError
@@ -37,6 +38,10 @@ def _run(options: argparse.Namespace, extra: list[str]) -> int:
             return guest.run(command, timeout=options.timeout, interactive=sys.stdin.isatty())
         case "test":
             return checks.test(extra, everything=options.all)
+        case "demo":
+            return checks.demo(Guest(options.kernel, options.lsm))
+        case "bench":
+            return benchmark(Guest(options.kernel, options.lsm))
         case _:
             return 0
 
@@ -49,6 +54,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="./dev", description="Each does its own set-up.")
     commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
     commands.add_parser("build", help="only set up, and compile what has changed")
+    commands.add_parser("demo", parents=[guest], help="govern a real agent in a guest")
+    commands.add_parser("bench", parents=[guest], help="measure what the daemon costs")
 
     test = commands.add_parser(
         "test",

@@ -110,6 +110,7 @@ class Guest:
             "LANG": "C.UTF-8",
             "TERM": os.environ.get("TERM", "dumb") if interactive else "dumb",
             "PYTHONUNBUFFERED": "1",
+            "THROWAWAY_GUEST": "1",
             **self.env,
         }
         variables = [f"{name}={value}" for name, value in env.items()]

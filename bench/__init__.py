@@ -1,0 +1,1 @@
+"""`./dev bench`: what the daemon costs. docs/performance.md gives the method."""
