@@ -1,10 +1,15 @@
 """What the API needs of the daemon."""
 
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from ebpf_agent.audit.store import Store
+from ebpf_agent.errors import InputError
+
+if TYPE_CHECKING:  # Clients share these types, and have no use for SQLite.
+    from ebpf_agent.audit.store import Store
 
 
 @dataclass(frozen=True)
@@ -13,7 +18,7 @@ class Caller:
 
     pid: int
     uid: int
-    pidfd: int  # Closed with the connection: duplicate it to keep it, even across an await.
+    pidfd: int  # Open until the method that is given it returns: duplicate it to keep it.
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,21 @@ class AgentInfo:
 
 @dataclass(frozen=True)
 class Enrolment:
-    """A request to become an agent. Its values come from the caller, and only types are checked."""
+    """A request to become an agent. What makes a valid ID or profile is for the daemon to say."""
 
     id: str
     profile: str = "baseline"
     team: str | None = None
     workspace: str | None = None  # Absolute; None stands for the process's working directory.
-    timeout: float | None = None  # Seconds, positive and finite.
+    timeout: float | None = None  # Seconds.
+
+    def __post_init__(self) -> None:
+        if self.team is not None and not (0 < len(self.team) <= 128 and self.team.isprintable()):
+            raise InputError("a team's name must be 1 to 128 printable characters")
+        if self.workspace is not None and not _is_absolute_path(self.workspace):
+            raise InputError("the workspace must be an absolute path")
+        if self.timeout is not None and not 0 < self.timeout < math.inf:
+            raise InputError("the timeout must be a positive number of seconds")
 
 
 @dataclass(frozen=True)
@@ -73,7 +86,7 @@ class Backend(Protocol):
     """Called on the event loop's thread. Methods refuse by raising an `errors.Error`."""
 
     @property
-    def store(self) -> Store:
+    def store(self) -> "Store":
         """The audit log."""
 
     def is_agent(self, caller: Caller) -> bool:
@@ -100,3 +113,10 @@ class Backend(Protocol):
 
     async def stored(self) -> None:
         """Returns at the first append after this coroutine starts to run."""
+
+
+def _is_absolute_path(text: str) -> bool:
+    try:
+        return os.fsencode(text).startswith(b"/") and "\0" not in text
+    except UnicodeEncodeError:
+        return False

@@ -1,0 +1,3 @@
+from ebpf_agent.cli.main import main
+
+main(prog_name="ebpf-agent")

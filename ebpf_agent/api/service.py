@@ -1,0 +1,104 @@
+"""The gRPC services: ours, and the standard one for health."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from typing import TypeAlias
+
+from grpc_health.v1 import health_pb2, health_pb2_grpc  # type: ignore[import-untyped]
+
+from ebpf_agent.api import feed
+from ebpf_agent.api.backend import Backend, Caller, Enrolment
+from ebpf_agent.api.gate import Context, Gate
+from ebpf_agent.api.wire import pack, unpack
+from ebpf_agent.audit.store import Filter
+from ebpf_agent.errors import ForbiddenError, InputError, NotFoundError
+from ebpf_agent.proto import api_pb2 as pb
+from ebpf_agent.proto import api_pb2_grpc
+
+_Health: TypeAlias = health_pb2.HealthCheckResponse
+
+
+class DaemonService(api_pb2_grpc.DaemonServicer):
+    def __init__(self, backend: Backend, gate: Gate) -> None:
+        self._backend = backend
+        self._gate = gate
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.Status:
+        async with self._gate.admit(context):
+            return pack(pb.Status, **asdict(self._backend.status()))
+
+    async def ListAgents(
+        self, request: pb.ListAgentsRequest, context: Context
+    ) -> pb.ListAgentsResponse:
+        async with self._gate.admit(context) as caller:
+            agents = self._backend.agents(_owner(caller))
+            return pb.ListAgentsResponse(agents=[pack(pb.Agent, **asdict(one)) for one in agents])
+
+    async def Register(self, request: pb.RegisterRequest, context: Context) -> pb.Agent:
+        async with self._gate.admit(context) as caller:
+            fields = {name: value for name, value in unpack(request).items() if value is not None}
+            if (pid := fields.pop("pid")) <= 0:
+                raise InputError(f"{pid} is not a process ID")
+            agent = self._backend.register(caller, pid, Enrolment(**fields))
+            return pack(pb.Agent, **asdict(agent))
+
+    async def Kill(self, request: pb.KillRequest, context: Context) -> pb.KillResponse:
+        async with self._gate.admit(context) as caller:
+            return pack(pb.KillResponse, **asdict(await self._backend.kill(request.name, caller)))
+
+    async def ReloadPolicy(self, request: pb.ReloadPolicyRequest, context: Context) -> pb.Status:
+        async with self._gate.admit(context) as caller:
+            if caller.uid != 0:
+                raise ForbiddenError("only root may reload the policy; use sudo")
+            # A client that hangs up must not stop a reload halfway.
+            return pack(pb.Status, **asdict(await asyncio.shield(self._backend.reload())))
+
+    async def ListEvents(
+        self, request: pb.ListEventsRequest, context: Context
+    ) -> AsyncIterator[pb.EventBatch]:
+        async with self._gate.admit(context) as caller:
+            fields = unpack(request)
+            after, follow = fields.pop("after"), fields.pop("follow")
+            wanted = Filter(owner=_owner(caller), **fields)
+            async for lines in feed.batches(self._backend, wanted, after, follow):
+                self._gate.check(context)  # The caller may have been registered meanwhile.
+                yield pb.EventBatch(lines=lines)
+
+
+class HealthService(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
+    """Serving means enforcing."""
+
+    _NAMES = ("", pb.DESCRIPTOR.services_by_name["Daemon"].full_name)
+
+    def __init__(self, backend: Backend, gate: Gate) -> None:
+        self._backend = backend
+        self._gate = gate
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> _Health:
+        async with self._gate.admit(context):
+            if request.service not in self._NAMES:
+                raise NotFoundError(f"there is no service {request.service!r}")
+            return self._health(request.service)
+
+    async def Watch(
+        self, request: health_pb2.HealthCheckRequest, context: Context
+    ) -> AsyncIterator[_Health]:
+        async with self._gate.admit(context):
+            told = None
+            while True:
+                if (health := self._health(request.service)) != told:
+                    yield (told := health)
+                await asyncio.sleep(1)
+                self._gate.check(context)
+
+    def _health(self, service: str) -> _Health:
+        if service not in self._NAMES:
+            return _Health(status=_Health.SERVICE_UNKNOWN)
+        enforcing = self._backend.status().enforcing
+        return _Health(status=_Health.SERVING if enforcing else _Health.NOT_SERVING)
+
+
+def _owner(caller: Caller) -> int | None:
+    """Whose agents the caller may see; None is everybody's."""
+    return None if caller.uid == 0 else caller.uid

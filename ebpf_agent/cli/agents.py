@@ -1,0 +1,111 @@
+"""`ps`, `register` and `kill`: the commands about running agents."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+import click
+
+from ebpf_agent.api.backend import AgentInfo
+from ebpf_agent.cli.options import agent_options, json_option
+from ebpf_agent.cli.output import count, print_json, print_lines, print_table
+
+_HEADINGS = ("AGENT", "INSTANCE", "PROFILE", "IDENTITY", "USER", "TEAM", "AGE", "PIDS")
+_PIDS_SHOWN = 4
+
+
+@click.command()
+@json_option
+def ps(as_json: bool) -> None:
+    """List the running agents as a lineage tree."""
+    from ebpf_agent.api.client import connect
+
+    with connect() as daemon:
+        tree = list(_tree(daemon.agents()))
+    if as_json:
+        for _, agent in tree:
+            print_json(asdict(agent))
+    else:
+        print_table([_HEADINGS, *(_row(branch, agent) for branch, agent in tree)])
+
+
+@click.command()
+@click.option(
+    "--pid",
+    type=click.IntRange(1, 2**31 - 1),
+    required=True,
+    metavar="PID",
+    help="The process at the top of the tree.",
+)
+@agent_options
+@json_option
+def register(as_json: bool, **request: object) -> None:
+    """Adopt a running process tree as an agent."""
+    from ebpf_agent.api.client import connect
+
+    with connect() as daemon:
+        agent = daemon.register(**request)
+    if as_json:
+        print_json(asdict(agent))
+    else:
+        processes = count(len(agent.pids), "process", "processes")
+        print_lines([f"Registered {agent.id} as instance {agent.instance}, with {processes}"])
+
+
+@click.command()
+@click.argument("name", metavar="ID")
+def kill(name: str) -> None:
+    """Kill an agent, along with its sub-agents.
+
+    ID is an agent's ID, meaning all its instances, or one instance.
+    """
+    from ebpf_agent.api.client import connect
+
+    with connect() as daemon:
+        killed = daemon.kill(name)
+    processes = count(killed.processes, "process", "processes")
+    instances = count(len(killed.instances), "instance")
+    print_lines([f"Killed {processes} in {instances}: {', '.join(killed.instances)}"])
+
+
+def _tree(agents: Sequence[AgentInfo]) -> Iterator[tuple[str, AgentInfo]]:
+    """Each agent after its parent, with the branch to draw before it."""
+    listed = {agent.instance for agent in agents}
+    children: defaultdict[str | None, list[AgentInfo]] = defaultdict(list)
+    for agent in sorted(agents, key=lambda agent: agent.started):
+        # A parent that has ended, or is not the caller's to see, leaves its child at the top.
+        children[agent.parent_instance if agent.parent_instance in listed else None].append(agent)
+
+    def below(parent: AgentInfo, indent: str) -> Iterator[tuple[str, AgentInfo]]:
+        for child in children[parent.instance]:
+            last = child is children[parent.instance][-1]
+            yield indent + ("└─ " if last else "├─ "), child
+            yield from below(child, indent + ("   " if last else "│  "))
+
+    for root in children[None]:
+        yield "", root
+        yield from below(root, "")
+
+
+def _row(branch: str, agent: AgentInfo) -> tuple[str, ...]:
+    pids = ",".join(map(str, agent.pids[:_PIDS_SHOWN])) or "-"
+    if len(agent.pids) > _PIDS_SHOWN:
+        pids += f" and {len(agent.pids) - _PIDS_SHOWN} more"
+    return (
+        branch + agent.id,
+        agent.instance,
+        agent.profile,
+        agent.identity,
+        agent.user,
+        agent.team or "-",
+        _age(max(0, time.time_ns() - agent.started) // 10**9),
+        pids,
+    )
+
+
+def _age(seconds: int) -> str:
+    for unit, size in ("d", 86400), ("h", 3600), ("m", 60):
+        if seconds >= size:
+            return f"{seconds // size}{unit}"
+    return f"{seconds}s"

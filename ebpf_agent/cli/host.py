@@ -1,0 +1,75 @@
+"""The commands that work on this host's kernel, and not through the API."""
+
+import socket
+from pathlib import Path
+
+import click
+
+from ebpf_agent import paths
+from ebpf_agent.cli.output import print_lines
+
+
+@click.command(context_settings={"show_default": True})
+@click.option(
+    "--policy",
+    type=click.Path(dir_okay=False, path_type=Path),
+    envvar="EBPF_AGENT_POLICY",
+    show_envvar=True,
+    help="The policy. Without one there is only the built-in baseline profile.",
+)
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, readable=False, path_type=Path),
+    default=paths.STATE_DIR,
+    envvar="EBPF_AGENT_STATE_DIR",
+    show_envvar=True,
+    help="Where the audit log is kept.",
+)
+@click.option(
+    "--sensor",
+    type=click.Choice(["auto", "lsm", "fmod_ret"], case_sensitive=False),
+    default="auto",
+    envvar="EBPF_AGENT_SENSOR",
+    show_envvar=True,
+    help="How to attach to the kernel.",
+)
+@click.option(
+    "--node",
+    metavar="NAME",
+    default=socket.gethostname,
+    show_default="the host name",
+    envvar="EBPF_AGENT_NODE",
+    show_envvar=True,
+    help="This host's name in events.",
+)
+def daemon(policy: Path | None, state_dir: Path, sensor: str, node: str) -> None:
+    """Run the daemon in the foreground.
+
+    SIGHUP or a change to the file reloads the policy.
+    """
+    from ebpf_agent.daemon import run
+
+    run(policy, state_dir, sensor, node)
+
+
+@click.command()
+@click.pass_context
+def doctor(context: click.Context) -> None:
+    """Check what this host can do, and say how to mend the rest."""
+    from ebpf_agent.kernel.doctor import examine
+
+    healthy = True
+    for finding in examine():
+        first, *rest = finding.detail.split("\n")
+        print_lines([f"{'ok' if finding.ok else 'FAIL':4}  {finding.name}: {first}"])
+        print_lines(f"      {line}" for line in rest)
+        healthy &= finding.ok
+    context.exit(0 if healthy else 1)
+
+
+@click.command()
+def unload() -> None:
+    """Remove everything of ours from the kernel."""
+    import ebpf_agent.daemon
+
+    print_lines([ebpf_agent.daemon.unload()])

@@ -1,0 +1,31 @@
+"""The `policy` group, and the one command in it that needs the daemon."""
+
+import click
+
+from ebpf_agent.cli.lazy import LazyGroup
+from ebpf_agent.cli.output import print_lines
+
+COMMANDS = {
+    "validate": "policy_offline",
+    "check": "policy_offline",
+    "reload": "policy",
+    "serve": "policy_serve",
+}
+
+
+@click.group(cls=LazyGroup, modules=COMMANDS)
+def policy() -> None:
+    """Validate, try out, reload and serve policies."""
+
+
+@click.command()
+def reload() -> None:
+    """Make the daemon read its policy file again.
+
+    A bad file leaves the old policy in force.
+    """
+    from ebpf_agent.api.client import connect
+    from ebpf_agent.cli.status import describe_policy
+
+    with connect() as daemon:
+        print_lines([f"Loaded {describe_policy(daemon.reload())}"])
