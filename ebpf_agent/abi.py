@@ -94,7 +94,7 @@ class Rule(Structure):
         ("action", c_uint8),
         ("callers", c_uint8),
         ("args", c_uint8),
-        ("pad", c_uint8),
+        ("spares_own", c_uint8),
     )
 
 

@@ -1,13 +1,14 @@
 """The policy commands that need neither root nor a daemon."""
 
-import json
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from ebpf_agent.cli.output import count, print_json, print_lines
 from ebpf_agent.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,14 +25,13 @@ def validate(file: Path) -> None:
     """Check that a policy file would load."""
     policy, _ = _compile(file)
     files = [rule.info.file for layer in policy.layers.values() for rule in layer.rules]
-    count = files.count(policy.file or "")
-    rules = "1 rule" if count == 1 else f"{count} rules"
-    click.echo(
-        f"Valid: policy {policy.digest}, {rules}; profiles {', '.join(sorted(policy.profiles))}"
-    )
+    rules = count(files.count(str(file)), "rule")
+    profiles = ", ".join(sorted(policy.profiles))
+    print_lines([f"Valid: policy {policy.digest}, {rules}; profiles {profiles}"])
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
+# An exec's arguments may start with a dash, and -h would be found in the likes of -lh.
+@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.argument("file", type=_PATH)
 @click.argument(
     "op", type=click.Choice(["exec", "read", "write", "connect", "listen"]), metavar="OP"
@@ -80,7 +80,10 @@ def check(
         for name in second_names
     )
     verdict = max(verdicts, key=lambda each: each.action)
-    click.echo(_as_json(op, target, verdict) if as_json else _as_text(op, target, verdict))
+    if as_json:
+        print_json(_fields(op, target, verdict))
+    else:
+        print_lines(_lines(op, target, verdict))
     if verdict.refused:
         raise click.exceptions.Exit(1)
 
@@ -113,23 +116,25 @@ def _word(verdict: "Verdict") -> str:
     return verdict.action.name.lower().replace("_", "-")
 
 
-def _as_text(op: str, target: str, verdict: "Verdict") -> str:
-    lines = [f"{_word(verdict)}: {op} {click.format_filename(target)}"]
+def _lines(op: str, target: str, verdict: "Verdict") -> Iterator[str]:
+    yield f"{_word(verdict)}: {op} {target}"
     if rule := verdict.rule:
         place = f"{rule.file}:{rule.line}" if rule.line else rule.file
-        lines.append(f"rule {rule.id} of {rule.profile} ({place})")
-        lines += [rule.reason] if rule.reason else []
+        yield f"  rule {rule.id} of {rule.profile} ({place})"
+        if rule.reason:
+            yield f"  {rule.reason}"
     else:
-        lines.append("no rule applies")
+        yield "  no rule applies"
     if not verdict.enforced:
-        lines.append("not enforced in this profile's mode")
-    return "\n  ".join(lines)
+        yield "  not enforced in this profile's mode"
 
 
-def _as_json(op: str, target: str, verdict: "Verdict") -> str:
-    rule = verdict.rule
-    fields = {"op": op, "target": target, "verdict": _word(verdict), "enforced": verdict.enforced}
-    fields["rule"] = rule.id if rule else None
-    for key in "profile", "reason", "file", "line":
-        fields[key] = getattr(rule, key, None)
-    return json.dumps(fields)
+def _fields(op: str, target: str, verdict: "Verdict") -> dict[str, object]:
+    return {
+        "op": op,
+        "target": target,
+        "verdict": _word(verdict),
+        "enforced": verdict.enforced,
+        "rule": verdict.rule.id if verdict.rule else None,
+        **{key: getattr(verdict.rule, key, None) for key in ("profile", "reason", "file", "line")},
+    }

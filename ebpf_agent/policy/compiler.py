@@ -126,7 +126,14 @@ def _entries(rules: Iterable[Rule]) -> Iterator[abi.Rule]:
                 f"over the limit of {conditions - 1} rules with args, by_program or except_program"
             )
         condition = conditions if conditional else 0
-        yield abi.Rule(_bits(rule.ops), condition, rule.info.action, rule.callers, len(rule.args))
+        yield abi.Rule(
+            ops=_bits(rule.ops),
+            condition=condition,
+            action=rule.info.action,
+            callers=rule.callers,
+            args=len(rule.args),
+            spares_own=rule.spares_own,
+        )
 
 
 def _patterns(rule: Rule, number: int, condition: int) -> Iterator[tuple[Automaton, Pattern, int]]:

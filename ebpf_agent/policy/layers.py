@@ -41,6 +41,12 @@ def layer(name: str, source: schema.PolicyFile, document: Document) -> Layer:
     return Layer(tuple(rules), tuple(_defaults(name, profile, document)))
 
 
+def spare_own_servers(stated: Layer) -> Layer:
+    """Built-in socket rules are against handing work outside, which an agent's own server isn't."""
+    rules = (replace(rule, spares_own=Op.UNIX_CONNECT in rule.ops) for rule in stated.rules)
+    return replace(stated, rules=tuple(rules))
+
+
 def _rule(rule: schema.Rule, info: RuleInfo, profile: schema.Profile) -> Rule:
     programs = rule.by_program or rule.except_program
     callers = Callers.LISTED if rule.by_program else Callers.UNLISTED if programs else Callers.ALL

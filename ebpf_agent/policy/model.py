@@ -39,6 +39,7 @@ class Rule(Struct, frozen=True):
     args: tuple[str, ...] = ()
     callers: Callers = Callers.ALL
     programs: tuple[Glob, ...] = ()
+    spares_own: bool = False  # it skips the sockets of servers that run inside the agent
 
 
 class Layer(Struct, frozen=True):

@@ -36,6 +36,8 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
                 raise document.error(f"over the limit of {MAX_PROFILES} profiles", "profiles", name)
             written[name] = profile, document
             stated[name] = layers.layer(name, source, document)
+            if document.file == str(_BUILT_IN):
+                stated[name] = layers.spare_own_servers(stated[name])
     stated[protection.NAME] = protection.layer(_absolute(protect, path))
     flattener = layers.Flattener(written, stated)
     profiles = {name: flattener.profile(name) for name in written}
