@@ -18,7 +18,7 @@ class Caller:
 
     pid: int
     uid: int
-    pidfd: int  # Open until the method that is given it returns: duplicate it to keep it.
+    pidfd: int  # Duplicate it to keep it past a return or an await.
 
 
 @dataclass(frozen=True)

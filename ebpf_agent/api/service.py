@@ -45,13 +45,14 @@ class DaemonService(api_pb2_grpc.DaemonServicer):
 
     async def Kill(self, request: pb.KillRequest, context: Context) -> pb.KillResponse:
         async with self._gate.admit(context) as caller:
-            return pack(pb.KillResponse, **asdict(await self._backend.kill(request.name, caller)))
+            # A client that hangs up must not stop this halfway, nor a reload.
+            killed = await asyncio.shield(self._backend.kill(request.name, caller))
+            return pack(pb.KillResponse, **asdict(killed))
 
     async def ReloadPolicy(self, request: pb.ReloadPolicyRequest, context: Context) -> pb.Status:
         async with self._gate.admit(context) as caller:
             if caller.uid != 0:
                 raise ForbiddenError("only root may reload the policy; use sudo")
-            # A client that hangs up must not stop a reload halfway.
             return pack(pb.Status, **asdict(await asyncio.shield(self._backend.reload())))
 
     async def ListEvents(

@@ -24,7 +24,7 @@ _VERDICTS = click.Choice(["allow", "flag", "deny", "kill"], case_sensitive=False
     metavar="OP",
     help="exec, read, write, connect, listen or a lifecycle step. Can be repeated.",
 )
-@click.option("--target", metavar="GLOB", help="The program, file or address.")
+@click.option("--target", metavar="GLOB", help="The program, file or address; * also matches /.")
 @click.option("--verdict", "verdicts", multiple=True, type=_VERDICTS, help="Can be repeated.")
 @click.option("--follow", "-f", is_flag=True, help="Go on printing events as they happen.")
 @json_option

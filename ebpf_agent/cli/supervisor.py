@@ -35,6 +35,8 @@ def supervise(start: Callable[[], int], timeout: float | None, on_crash: int) ->
             sys.excepthook(type(error), error, error.__traceback__)
         finally:
             os._exit(on_crash)
+    if timeout:
+        signal.setitimer(signal.ITIMER_REAL, min(timeout + GRACE, 2**31))  # wakes _wait
     status = _wait(child, deadline + GRACE)
     if status == _KILLED and time.monotonic() >= deadline:
         raise TimeoutError
@@ -44,12 +46,9 @@ def supervise(start: Callable[[], int], timeout: float | None, on_crash: int) ->
 def _wait(child: int, deadline: float) -> int:
     suspending = False
     while True:
+        info = signal.sigwaitinfo(_CAUGHT)
         if time.monotonic() >= deadline:
             _send(child, signal.SIGKILL)
-            deadline = math.inf
-        info = signal.sigtimedwait(_CAUGHT, min(max(deadline - time.monotonic(), 0), 86400))
-        if info is None:
-            continue
         if info.si_signo != signal.SIGCHLD:
             suspending |= info.si_signo == signal.SIGTSTP
             _forward(child, info)
