@@ -10,7 +10,8 @@ which keeps the time linear.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
 from ebpf_agent.audit.secret_names import STEMS, is_secret_name
 
@@ -26,7 +27,8 @@ def redact(text: str) -> str:
     if not _ANY_HINT.search(lowered):
         return text
     finders = {find for hint, find in _HINTS if hint in lowered}
-    pieces, done = [], 0
+    pieces: list[str] = []
+    done = 0
     for start, end in sorted(span for find in finders for span in find(text)):
         if start >= done:
             pieces += text[done:start], REDACTED
@@ -186,8 +188,8 @@ _HINTS: list[tuple[str, _Finder]] = [
     ("bearer", _bearer_tokens),
     ("-----begin", _private_keys),
     ("://", _url_passwords),
-    ("://", _url_tokens),
-    ("://", _webhooks),
+    ("@", _url_tokens),
+    ("hooks", _webhooks),
     ("key=", _url_signatures),
     ("sig=", _url_signatures),
     ("cookie", _cookies),
@@ -200,4 +202,16 @@ _HINTS: list[tuple[str, _Finder]] = [
     ("redis-cli", _redis_passwords),
     ("sshpass", _sshpass_passwords),
 ]
-_ANY_HINT = re.compile("|".join(re.escape(hint) for hint, _ in _HINTS))
+
+
+def _any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Enters each word at its rarest character, so that `re` skips most of a text untried."""
+    branches: defaultdict[str, list[str]] = defaultdict(list)
+    for word in dict.fromkeys(words):
+        rarest = max(word, key="/.etsaoinrlcudpmhgbfwy-_vk:@=xjqz".find)
+        at = word.index(rarest) + 1
+        branches[re.escape(rarest)].append(f"{re.escape(word[at:])}(?<={re.escape(word)})")
+    return re.compile("|".join(f"{key}(?:{'|'.join(rest)})" for key, rest in branches.items()))
+
+
+_ANY_HINT = _any_of(hint for hint, _ in _HINTS)

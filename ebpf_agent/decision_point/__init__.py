@@ -1,0 +1,1 @@
+"""Our own decider: a gRPC server that answers from a Cedar policy."""
