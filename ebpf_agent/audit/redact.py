@@ -74,18 +74,19 @@ def _command(name: str) -> str:
         (?: \0(?s:.*) | [ \t](?: "[^"\0]*+" | '[^'\0]*+' | \\\n | [^;&|\n\0] )*+ )"""
 
 
+# These also begin ordinary names, such as sk-learn and npm_config, so the rest must look random.
+_PLAIN_PREFIX = "(?:sk-|gsk_|xai-|pplx-|hf_|npm_)"
 _tokens = _matches(
     rf"""(?<![A-Za-z0-9])(?P<secret>
         (?: gh[pousr]_ | github_pat_ | glpat- | xox[abeprs]- | xapp- | [rs]k_(?:live|test)_
           | sk-(?:ant|proj|or|svcacct|admin)- | whsec_ | pypi-AgE | AIza | ya29\. | GOCSPX-
           | hvs\. | dckr_pat_ | do[opr]_v1_ | AGE-SECRET-KEY- )
         (?: [\w-]{{16,}}+ | [\w-]{{4,}}+{_END} )
-      | A[KS]IA (?: [A-Z0-9]{{16}}\b | [A-Z0-9]{{4,15}}{_END} )
+      | A[KS]IA (?: [A-Z0-9]{{16}}\b | (?<!/....)[A-Z0-9]{{4,15}}{_END} )
       | eyJ[\w-]{{8,}}+ (?:\.[\w-]*+){{0,4}}
-      # These also begin ordinary names, such as sk-learn and npm_config, so they must look random.
-      | (?:sk-|gsk_|xai-|pplx-|hf_|npm_)
-        (?: [A-Za-z0-9]{{20}}[\w-]*+
-          | (?=[a-z-]{{0,20}}[A-Z0-9]) (?: [A-Za-z0-9-]{{20}}[\w-]*+ | [A-Za-z0-9]{{6,}}+{_END} ) )
+      | {_PLAIN_PREFIX} [A-Za-z0-9]{{20}}[\w-]*+
+      | (?<!/){_PLAIN_PREFIX} (?=[a-z-]{{0,20}}[A-Z0-9])
+        (?: [A-Za-z0-9-]{{20}}[\w-]*+ | [A-Za-z0-9]{{6,}}+{_END} )
     )"""
 )
 _bearer_tokens = _matches(r"\b(?i:bearer)\ (?P<secret>(?=[a-z]{0,20}[A-Z0-9_.-])[\w.~+/=-]{8,})")

@@ -69,6 +69,7 @@ ORDINARY = [
     "git commit --author=Bob -m 'auth: fix the token refresh'",
     "cat /srv/secrets/token.txt /data/token=abc/part.csv /etc/passwd",
     "cat /src/task-0123456789abcdefghijklmnop/sk-learn-examples-for-beginners",
+    "ls /sales/ASIAPACIFIC /src/npm_modules1 /docs/sk-2027-report-for-the-board",
     "pip install hf_transfer sk-learn",
     "env PWD=/a npm_config_cache=x TOKEN_FILE=t MAX_TOKENS=5 SSH_AUTH_SOCK=s USE_AUTH=true x",
     "env GOOGLE_APPLICATION_CREDENTIALS=/etc/app.json tool --private-key ./id",
