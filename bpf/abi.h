@@ -67,15 +67,15 @@ struct rule {
 	u16 condition; /* below MAX_CONDITIONS; its own, if it has callers or args */
 	u8 action;
 	u8 callers;
-	u8 args; /* how many argument globs must match */
-	u8 pad;
+	u8 args;       /* how many argument globs must match */
+	u8 spares_own; /* it skips Unix sockets on which the agent or a sub-agent listens */
 };
 
 /* Within a layer the matching rule with the lowest number wins, so a default is a rule without
  * patterns, numbered after its layer's other rules. */
 struct profile {
 	u8 mode;
-	u8 layers; /* 0 for a number that no profile has */
+	u8 layers;  /* 0 for a number that no profile has */
 	u16 record; /* a bit for each enum op that is logged when allowed */
 	u16 defaults[MAX_LAYERS][MAX_OPS];
 	u8 layer_of[MAX_RULES]; /* 1 + the layer that holds a rule; 0 if none does */
@@ -90,10 +90,11 @@ struct profile {
  *
  * A list is an index l: cells[l] is its length, and its items follow as plain numbers. */
 enum cell {
-	COLUMN_OTHER = 256,   /* the next state for every other byte; always present */
-	COLUMN_EMIT = 257,    /* a list that matches on arrival, whatever follows */
-	COLUMN_PENDING = 258, /* after a '/': a list of lists of rules that may yet match; each inner
-				 list stands for one position in the patterns, and is never shared */
+	COLUMN_OTHER = 256, /* the next state for every other byte; always present */
+	COLUMN_EMIT = 257,  /* a list that matches on arrival, whatever follows */
+	COLUMN_PENDING =
+		258, /* after a '/': a list of lists of rules that may yet match; each inner
+			list stands for one position in the patterns, and is never shared */
 	CELL_TAG_BITS = 9,
 	CELL_EMITS = 1 << 9,
 	CELL_VALUE_SHIFT = 10,
@@ -148,7 +149,7 @@ struct agent {
 	u32 view;     /* inode number of the mount namespace that names its files */
 	u32 doomed;   /* every process is killed at its next hook */
 	u32 forks;
-	u64 started; /* seconds since 1970, of the root instance */
+	u64 started;		  /* nanoseconds since 1970, of the root instance */
 	u32 lineage[MAX_LINEAGE]; /* its ancestors and itself, then zeros */
 	u32 binding_count;
 	struct binding bindings[MAX_BINDINGS];
@@ -179,8 +180,9 @@ enum event_flag {
 	EVENT_OBSERVED = 1,   /* from an observing layer */
 	EVENT_UNRESOLVED = 2, /* denied because its target could not be named */
 	EVENT_TRUNCATED = 4,  /* more arguments than MAX_ARGS */
-	EVENT_SECOND_NAME = 8, /* a rename or link that would take the file out of the rule's reach */
-	EVENT_ADDRESS = 16,   /* the target is a port and an address, as fed to the automata */
+	EVENT_SECOND_NAME =
+		8,	    /* a rename or link that would take the file out of the rule's reach */
+	EVENT_ADDRESS = 16, /* the target is a port and an address, as fed to the automata */
 };
 
 /* Followed by args (each with its NUL), target, program and cwd. */
@@ -219,4 +221,8 @@ struct host {
 struct counters {
 	u64 events_lost;
 	u64 removals; /* of directories, after which a cached name may mean another place */
+	/* The rest are the daemon's, kept here to outlast it. */
+	u64 last_instance;
+	u64 events_unstored;
+	u64 losses_recorded;
 };

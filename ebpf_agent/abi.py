@@ -207,4 +207,7 @@ class Counters(Structure):
     _fields_ = (
         ("events_lost", c_uint64),
         ("removals", c_uint64),
+        ("last_instance", c_uint64),
+        ("events_unstored", c_uint64),
+        ("losses_recorded", c_uint64),
     )

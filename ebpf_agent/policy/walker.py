@@ -51,9 +51,8 @@ def check(
     if op not in _OPS:
         raise InputError(f"unknown operation {op!r}; {suggest(op, _OPS)}")
     kind, candidates = _match_target(compiled, _OPS[op], target, workspace)
-    if invoked:
-        second = _match_path(compiled, invoked, workspace)
-        candidates |= {rule for rule in second if compiled.entries[rule].action != Action.ALLOW}
+    second = _match_path(compiled, invoked, workspace) if invoked else set()
+    restrictive = {rule for rule in second if compiled.entries[rule].action != Action.ALLOW}
     listed = _walk(compiled, Automaton.CALLER, _subject(_names(program))) if program else set()
     progress = _match_args(compiled, args)
 
@@ -64,8 +63,12 @@ def check(
             and rule.callers != (Callers.UNLISTED if rule.condition in listed else Callers.LISTED)
         )
 
-    matches = (number for number in candidates if holds(compiled.entries[number]))
-    return _decide(compiled, compiled.profiles[profile], kind, matches)
+    def decide(rules: set[int]) -> Verdict:
+        matches = (number for number in rules if holds(compiled.entries[number]))
+        return _decide(compiled, compiled.profiles[profile], kind, matches)
+
+    # Apart, since a flag on the invoked path must not hide a denial of the real one.
+    return max(decide(candidates), decide(candidates | restrictive), key=lambda each: each.action)
 
 
 def _decide(compiled: Compiled, profile: abi.Profile, op: Op, matches: Iterable[int]) -> Verdict:

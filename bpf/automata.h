@@ -1,0 +1,142 @@
+/* Feeds names to the compiled automata. abi.h has the format. */
+#pragma once
+#include "names.h"
+
+enum {
+	BYTES_PER_ROUND = 8
+};
+
+struct scanning {
+	struct matches *matches;
+	const struct tables *tables;
+	const struct name *name;
+};
+
+INLINE u32 cell_at(const struct tables *t, u64 index)
+{
+	return t->cells[below(index, MAX_CELLS)];
+}
+
+INLINE int is_column(u32 cell, u32 column)
+{
+	return (cell & ((1 << CELL_TAG_BITS) - 1)) == column + 1;
+}
+
+INLINE u32 column_of(const struct tables *t, u32 state, u32 column)
+{
+	u32 cell = cell_at(t, state + column);
+
+	return state && is_column(cell, column) ? cell >> CELL_VALUE_SHIFT : 0;
+}
+
+GLOBAL int holds_list(const struct matches *m, u32 list)
+{
+	for (u32 i = 0; m && i < MAX_MATCHES && i < m->count; i++)
+		if (m->lists[i] == list)
+			return 1;
+	return 0;
+}
+
+INLINE void add_list(struct matches *m, u32 list)
+{
+	if (holds_list(m, list | m->marks))
+		return;
+	if (m->count < MAX_MATCHES)
+		m->lists[below(m->count++, MAX_MATCHES)] = list | m->marks;
+	else
+		m->overflowed = 1;
+}
+
+static enum step scan_step(u32 round, struct scanning *scanning)
+{
+	struct matches *m = scanning->matches;
+	const struct tables *t = scanning->tables;
+	const u8 *bytes = &scanning->name->bytes[below(m->at, 2 * MAX_PATH)];
+	u64 left = m->end - m->at, state = m->state, taken = 0;
+	u32 cell = 0;
+
+#pragma unroll
+	for (int i = 0; i < BYTES_PER_ROUND; i++) {
+		if (taken >= left || !state || cell & CELL_EMITS)
+			break;
+		cell = cell_at(t, state + bytes[i]);
+		if (!is_column(cell, bytes[i]))
+			cell = cell_at(t, state + COLUMN_OTHER);
+		state = cell >> CELL_VALUE_SHIFT;
+		taken++;
+	}
+	m->state = state;
+	m->at += taken;
+	if (cell & CELL_EMITS)
+		add_list(m, column_of(t, state, COLUMN_EMIT));
+	return again_if(taken);
+}
+
+/* Goes from `state` through the name's bytes from `at`. Returns the state that it reaches. */
+GLOBAL int scan(struct matches *m, const struct tables *t, const struct name *name, u32 state,
+		u32 at)
+{
+	if (!m || !t || !name || !state)
+		return 0;
+	struct scanning scanning = {m, t, name};
+
+	m->state = state;
+	m->at = at;
+	m->end = name->end;
+	bpf_loop(2 * MAX_PATH, scan_step, &scanning, 0);
+	return m->state;
+}
+
+INLINE void clear_matches(struct matches *m)
+{
+	m->count = m->shared = m->marks = m->overflowed = 0;
+}
+
+INLINE void scan_path(struct matches *m, const struct tables *t, const struct name *name)
+{
+	m->states[AUTOMATON_ANCHORED] =
+		scan(m, t, name, t->starts[AUTOMATON_ANCHORED], name->start);
+	m->states[AUTOMATON_FLOATING] =
+		scan(m, t, name, t->starts[AUTOMATON_FLOATING], name->start);
+	m->shared = m->count;
+}
+
+struct comparing {
+	struct scratch *s;
+	const struct name *name;
+	const struct text *workspace;
+};
+
+static enum step compare_step(u32 index, struct comparing *c)
+{
+	c->s->differs = c->name->bytes[below(c->name->start + index, MAX_PATH)] !=
+			(u8)c->workspace->bytes[below(index, MAX_PATH)];
+	return again_if(!c->s->differs);
+}
+
+/* Adds the matches within a workspace. Returns whether the name is a directory above it. */
+GLOBAL int scan_workspace(struct scratch *s, const struct tables *t, struct matches *m,
+			  const struct name *name, u32 key)
+{
+	if (!s || !t || !m || !name)
+		return 0;
+	m->states[AUTOMATON_WORKSPACE] = 0;
+	if (!t->workspace_rules || name->end == MAX_PATH)
+		return 0;
+	struct comparing comparing = {s, name, slot_of(&workspaces, key)};
+
+	if (!comparing.workspace)
+		return 0;
+	u32 length = length_of(name), prefix = comparing.workspace->length;
+
+	s->differs = 0;
+	bpf_loop(length < prefix ? length : prefix, compare_step, &comparing, 0);
+	if (s->differs)
+		return 0;
+	if (length < prefix)
+		return comparing.workspace->bytes[below(length, MAX_PATH)] == '/';
+	if (name->bytes[below(name->start + prefix, 2 * MAX_PATH)] == '/')
+		m->states[AUTOMATON_WORKSPACE] =
+			scan(m, t, name, t->starts[AUTOMATON_WORKSPACE], name->start + prefix);
+	return 0;
+}

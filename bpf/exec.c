@@ -1,0 +1,259 @@
+/* Programs. An exec is judged twice. Before it can fail cleanly, the only arguments within reach
+ * are the caller's, which another thread may change; so that verdict only refuses. The verdict
+ * that is recorded comes from the new image's own copy, before its first instruction. */
+#include "operation.h"
+
+#define ELF_MAGIC 0x464c457f
+#define PROT_EXEC 0x4
+#define MAP_DENYWRITE 0x800 /* ld.so marks every library so, executable or not */
+
+/* The kernel has closed a script by the time its interpreter's image is ready. */
+struct script {
+	struct link_key link;
+	u32 argc;
+	u32 outside;
+	struct text path;
+};
+
+MAP(scripts, TASK_STORAGE, 0, NO_PREALLOC, int, struct script);
+
+/* Copies s->spare to s->second from its end, leaving out "." and what ".." cancels. */
+static enum step tidy_step(u32 round, struct judging *j)
+{
+	struct tidying *tidying = &j->s->tidying;
+	const u8 *slash = &j->s->spare.bytes[below(--tidying->at, MAX_PATH)];
+
+	if (*slash != '/')
+		return AGAIN;
+	u32 length = tidying->component_end - tidying->at - 1;
+
+	tidying->component_end = tidying->at;
+	if (length == 0 || (length == 1 && slash[1] == '.'))
+		return AGAIN;
+	if (length == 2 && slash[1] == '.' && slash[2] == '.')
+		tidying->skip++;
+	else if (tidying->skip)
+		tidying->skip--;
+	else
+		prepend(&j->s->second, slash + 1, length);
+	return AGAIN;
+}
+
+/* Puts the path by which a program was invoked in s->second. Returns whether it fit. */
+GLOBAL int name_invoked(struct scratch *s, u64 path)
+{
+	if (!s)
+		return 0;
+	struct judging judging = {s};
+	struct name *raw = &s->spare;
+	long size = bpf_probe_read_kernel_str(s->second.bytes, MAX_PATH, (void *)path);
+	int fits = size > 0 && copy_path(raw, s->second.bytes, size - 1);
+
+	if (fits && s->second.bytes[0] != '/') {
+		const struct path *cwd = &bpf_get_current_task_btf()->fs->pwd;
+
+		/* If the directory has no name, the rest still meets the patterns that float. */
+		if (prepend(raw, "", 0))
+			prepend_path(s, raw, address_of(cwd->mnt), address_of(cwd->dentry));
+	}
+	begin_path(&s->second);
+	s->tidying = (struct tidying){MAX_PATH, MAX_PATH, 0};
+	bpf_loop(length_of(raw), tidy_step, &judging, 0);
+	return fits;
+}
+
+INLINE void read_own_arguments(struct scratch *s, const struct tables *t, u32 skip)
+{
+	const struct mm_struct *mm = bpf_get_current_task_btf()->mm;
+
+	s->arguments = (struct arguments){.at = mm->arg_start, .end = mm->arg_end, .skip = skip};
+	if (learn_arguments(s, t))
+		s->known |= FACT_ARGS;
+}
+
+INLINE int name_program(struct scratch *s, const struct file *file)
+{
+	consider_links(s, file->f_inode);
+	return resolve_path(s, &s->target, &file->f_path);
+}
+
+/* Returns whether it could. */
+INLINE int remember_script(struct scratch *s, const struct linux_binprm *bprm)
+{
+	struct script *script =
+		bpf_task_storage_get(&scripts, bpf_get_current_task_btf(), NULL, STORAGE_CREATE);
+
+	if (!script)
+		return 0;
+	script->link = s->link;
+	script->argc = bprm->argc;
+	script->outside = s->target.outside;
+	script->path.length = length_of(&s->target);
+	bpf_probe_read_kernel(script->path.bytes, below(script->path.length, MAX_PATH),
+			      text_of(&s->target));
+	return 1;
+}
+
+/* Runs for the file that was asked for, and again for each interpreter that it leads to. */
+HOOK_AS(before_exec, bprm_check_security, bprm_check)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	const struct linux_binprm *bprm = ARG(0);
+	struct tag *tag = tag_of(task);
+	struct operation o;
+
+	if (!tag)
+		return 0;
+	if (task->pid != task->tgid) { /* this thread is about to become the leader */
+		struct tag *own = bpf_task_storage_get(&tags, task, NULL, STORAGE_CREATE);
+
+		if (!own)
+			return -ENOMEM;
+		*own = *tag;
+	}
+	if (!admit(&o, tag) || !begin(&o, OP_EXEC))
+		return -EACCES;
+	struct scratch *s = o.s;
+	int first = address_of(bprm->interp) == address_of(bprm->filename);
+	int elf = *(u32 *)bprm->buf == ELF_MAGIC;
+
+	s->arguments = (struct arguments){};
+	s->arguments.vector = exec_argv(&s->arguments.pointer_size);
+	/* An interpreter gets other arguments than these. */
+	if (learn_arguments(s, o.t) && first)
+		s->known |= FACT_ARGS;
+	int resolved = name_program(s, bprm->file) & name_invoked(s, address_of(bprm->interp));
+	int judged_again = elf || (first && resolved && remember_script(s, bprm));
+
+	judge_path(s, o.t, resolved);
+	if (judged_again && (!is_refused(s) || s->wanted & ~s->known & FACT_ARGS)) {
+		release(s);
+		return 0;
+	}
+	return finish(&o, 0) ? -EACCES : 0;
+}
+
+/* By now the exec can't fail, so a refusal is a kill. */
+INLINE int finish_late(struct operation *o, int resolved)
+{
+	judge_path(o->s, o->t, resolved);
+	if (o->s->outcome.enforced.action == ACTION_DENY)
+		o->s->outcome.enforced.action = ACTION_KILL;
+	return finish(o, 0);
+}
+
+INLINE int is_loader(const struct file *file)
+{
+	char name[4];
+
+	bpf_probe_read_kernel(name, sizeof name, file->f_path.dentry->d_name.name);
+	return name[0] == 'l' && name[1] == 'd' &&
+	       (name[2] == '-' || name[2] == '6' || (name[2] == '.' && name[3] == 's'));
+}
+
+SEC("tp_btf/sched_process_exec") int after_exec(u64 *ctx)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	const struct linux_binprm *bprm = ARG(2);
+	struct tag *tag = tag_of(task);
+	struct operation o;
+
+	if (!tag)
+		return 0;
+	if (!admit(&o, tag))
+		return bpf_send_signal(SIGKILL), 0;
+	const struct script *script = bpf_task_storage_get(&scripts, task, NULL, 0);
+
+	if (script && address_of(bprm->interp) != address_of(bprm->filename)) {
+		if (!begin(&o, OP_EXEC))
+			return bpf_send_signal(SIGKILL), 0;
+		read_own_arguments(o.s, o.t, bprm->argc - script->argc);
+		copy_path(&o.s->target, script->path.bytes, script->path.length);
+		o.s->target.outside = script->outside;
+		o.s->link = script->link;
+		if (finish_late(&o, name_invoked(o.s, address_of(bprm->filename))))
+			return 0;
+	}
+	if (script)
+		bpf_task_storage_delete(&scripts, task);
+	if (!begin(&o, OP_EXEC))
+		return bpf_send_signal(SIGKILL), 0;
+	if (is_loader(bprm->file))
+		__sync_fetch_and_or(&tag->flags, TAG_LOADER);
+	read_own_arguments(o.s, o.t, 0);
+	finish_late(&o,
+		    name_program(o.s, bprm->file) & name_invoked(o.s, address_of(bprm->interp)));
+	return 0;
+}
+
+/* The old image is gone, and the new one has mapped nothing yet. */
+NOTICE(bprm_committed_creds)
+{
+	struct tag *tag = current_tag();
+
+	if (tag)
+		tag->flags = bpf_get_current_task_btf()->ptrace ? TAG_TAINTED : 0;
+	return 0;
+}
+
+INLINE int is_system_code(struct scratch *s, const struct file *file)
+{
+	if (!resolve_path(s, &s->target, &file->f_path) || s->target.outside)
+		return 0;
+	const u8 *path = text_of(&s->target);
+
+	return !__builtin_memcmp(path, "/usr/", 5) || !__builtin_memcmp(path, "/lib", 4);
+}
+
+/* Whether the agent may have written this code. Root may write anything, so an agent that is root
+ * is trusted only with what it found in place: its program, and the system's libraries. */
+INLINE int is_agents_code(struct operation *o, const struct file *file)
+{
+	struct inode *inode = file->f_inode;
+
+	if (inode->i_uid.val || inode->i_mode & 022 || inode->i_sb->s_magic == FUSE_MAGIC)
+		return 1;
+	if ((u32)bpf_get_current_uid_gid())
+		return 0;
+	if (changed_at(inode) >= o->agent->started)
+		return 1;
+	if (address_of(file) == address_of(bpf_get_current_task_btf()->mm->exe_file))
+		return 0;
+	if (!begin(o, OP_READ))
+		return 1;
+	int system = is_system_code(o->s, file);
+
+	release(o->s);
+	return !system;
+}
+
+HOOK(mmap_file)
+{
+	const struct file *file = ARG(0);
+	struct operation o;
+
+	if (!file || !(ctx[1] & PROT_EXEC || ctx[MMAP_FLAGS_ARG] & MAP_DENYWRITE))
+		return 0;
+	struct tag *tag = current_tag();
+
+	if (!tag)
+		return 0;
+	if (!admit(&o, tag))
+		return -EACCES;
+	if (!(tag->flags & TAG_TAINTED) && is_agents_code(&o, file))
+		__sync_fetch_and_or(&tag->flags, TAG_TAINTED);
+	if (!(tag->flags & TAG_LOADER))
+		return 0;
+	/* Run by hand, ld.so maps the program that it was given before anything else. */
+	if (!begin(&o, OP_EXEC))
+		return -EACCES;
+	read_own_arguments(o.s, o.t, 0);
+	int resolved = name_program(o.s, file);
+
+	copy_path(&o.s->second, text_of(&o.s->target), length_of(&o.s->target));
+	judge_path(o.s, o.t, resolved);
+	if (finish(&o, 0))
+		return -EACCES;
+	__sync_fetch_and_and(&tag->flags, ~TAG_LOADER);
+	return 0;
+}

@@ -1,0 +1,366 @@
+/* The little of the kernel that we use. libbpf finds each field by name in the running kernel, and
+ * a name with "___" is another version's form of the same type. */
+#pragma once
+#include "abi.h"
+
+#define SEC(name) __attribute__((section(name), used))
+#define INLINE static inline __attribute__((always_inline))
+/* The verifier checks a global function once, not once a call, but its pointers may be null. */
+#define GLOBAL __attribute__((noinline))
+#define NULL ((void *)0)
+
+#define EACCES 13
+#define ENOMEM 12
+#define SIGKILL 9
+#define PF_IO_WORKER 0x10
+#define S_IFMT 0170000
+#define S_IFBLK 0060000
+#define S_IFDIR 0040000
+#define S_IFLNK 0120000
+#define PROC_MAGIC 0x9fa0
+#define SYSFS_MAGIC 0x62656572
+#define FUSE_MAGIC 0x65735546
+#define INTERNAL_NAMESPACE ((u64)(-22)) /* MNT_NS_INTERNAL: pipes, memfds, an overlay's layers */
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+struct list_head {
+	struct list_head *next;
+};
+struct qstr {
+	u32 hash, len;
+	const char *name;
+};
+struct seqcount {
+	u32 sequence;
+};
+struct seqcount_spinlock {
+	struct seqcount seqcount;
+};
+struct dentry {
+	struct seqcount_spinlock d_seq;
+	struct dentry *d_parent;
+	struct qstr d_name;
+	struct inode *d_inode;
+	struct super_block *d_sb;
+};
+struct timespec64 {
+	long tv_sec;
+	long tv_nsec;
+};
+typedef struct {
+	u32 val;
+} kuid_t;
+struct inode {
+	u16 i_mode;
+	kuid_t i_uid;
+	struct super_block *i_sb;
+	unsigned long i_ino;
+	u32 i_nlink;
+	u32 i_generation;
+	long i_ctime_sec;
+	u32 i_ctime_nsec;
+};
+struct inode___before_6_6 {
+	struct timespec64 i_ctime;
+};
+struct inode___before_6_11 {
+	struct timespec64 __i_ctime;
+};
+struct super_block {
+	u32 s_dev;
+	unsigned long s_magic;
+	struct dentry *s_root;
+	struct list_head s_mounts;
+};
+struct super_block___since_6_18 {
+	struct mount *s_mounts;
+};
+struct vfsmount {
+	struct dentry *mnt_root;
+};
+struct ns_common {
+	u32 inum;
+};
+struct mnt_namespace {
+	struct ns_common ns;
+};
+struct mount {
+	struct mount *mnt_parent;
+	struct dentry *mnt_mountpoint;
+	struct vfsmount mnt;
+	struct list_head mnt_instance;
+	struct mount *mnt_next_for_sb; /* replaces mnt_instance in 6.18 */
+	struct mnt_namespace *mnt_ns;
+	int mnt_group_id;
+};
+struct path {
+	struct vfsmount *mnt;
+	struct dentry *dentry;
+};
+struct file {
+	struct path f_path;
+	struct inode *f_inode;
+	u32 f_flags;
+	u32 f_mode;
+};
+struct nameidata {
+	struct path path;
+};
+struct fs_struct {
+	struct path pwd;
+};
+struct mm_struct {
+	unsigned long arg_start, arg_end;
+	struct file *exe_file;
+};
+struct upid {
+	int nr;
+};
+struct pid {
+	u32 level;
+	struct upid numbers[1];
+};
+typedef struct {
+	int counter;
+} atomic_t;
+struct signal_struct {
+	atomic_t live;
+};
+struct task_struct {
+	u32 flags;
+	u32 ptrace;
+	struct mm_struct *mm;
+	int pid;
+	int tgid;
+	struct task_struct *real_parent;
+	struct task_struct *group_leader;
+	struct pid *thread_pid;
+	const struct cred *real_cred;
+	const struct cred *cred;
+	struct nameidata *nameidata;
+	struct fs_struct *fs;
+	struct signal_struct *signal;
+	struct bpf_local_storage *bpf_storage;
+};
+struct linux_binprm {
+	struct file *file;
+	int argc;
+	const char *filename;
+	const char *interp;
+	char buf[256];
+};
+struct pt_regs___x86 {
+	unsigned long cx, dx, si, orig_ax;
+};
+struct pt_regs___arm64 {
+	u64 regs[31];
+	int syscallno;
+};
+struct in6_addr {
+	union {
+		u32 u6_addr32[4];
+	} in6_u;
+};
+struct sock_common {
+	u32 skc_rcv_saddr;
+	u16 skc_num;
+	u16 skc_family;
+	struct in6_addr skc_v6_rcv_saddr;
+};
+struct sock {
+	struct sock_common __sk_common;
+	struct socket *sk_socket;
+};
+struct socket {
+	short type;
+	struct file *file;
+	struct sock *sk;
+};
+struct sockaddr_un {
+	char sun_path[108];
+};
+struct unix_address {
+	int len;
+	struct sockaddr_un name[1];
+};
+struct unix_sock {
+	struct unix_address *addr;
+	struct path path;
+};
+struct msghdr {
+	void *msg_name;
+	int msg_namelen;
+	u32 msg_flags;
+};
+struct bpf_iter_meta {
+	struct seq_file *seq;
+};
+struct bpf_iter__task {
+	struct bpf_iter_meta *meta;
+	struct task_struct *task;
+};
+#pragma clang attribute pop
+
+enum lockdown_reason {
+	LOCKDOWN_INTEGRITY_MAX
+};
+
+#define HELPER(number, result, name, ...) static result (*const name)(__VA_ARGS__) = (void *)number
+HELPER(1, void *, bpf_map_lookup_elem, const void *map, const void *key);
+HELPER(2, long, bpf_map_update_elem, void *map, const void *key, const void *value, u64 flags);
+HELPER(8, u32, bpf_get_smp_processor_id, void);
+HELPER(14, u64, bpf_get_current_pid_tgid, void);
+HELPER(15, u64, bpf_get_current_uid_gid, void);
+HELPER(109, long, bpf_send_signal, u32 signal);
+HELPER(112, long, bpf_probe_read_user, void *to, u32 size, u64 from);
+HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);
+HELPER(114, long, bpf_probe_read_user_str, void *to, u32 size, u64 from);
+HELPER(115, long, bpf_probe_read_kernel_str, void *to, u32 size, const void *from);
+HELPER(125, u64, bpf_ktime_get_boot_ns, void);
+HELPER(127, long, bpf_seq_write, struct seq_file *seq, const void *data, u32 size);
+HELPER(130, long, bpf_ringbuf_output, void *ring, void *data, u64 size, u64 flags);
+HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
+HELPER(156, void *, bpf_task_storage_get, void *map, struct task_struct *, void *value, u64 flags);
+HELPER(157, long, bpf_task_storage_delete, void *map, struct task_struct *task);
+HELPER(158, struct task_struct *, bpf_get_current_task_btf, void);
+HELPER(165, long, bpf_snprintf, char *to, u32 size, const char *format, u64 *data, u32 data_size);
+HELPER(175, void *, bpf_task_pt_regs, struct task_struct *task);
+HELPER(179, long, bpf_kallsyms_lookup_name, const char *name, int size, int flags, u64 *address);
+HELPER(181, long, bpf_loop, u32 count, void *step, void *context, u64 flags);
+
+enum {
+	STORAGE_CREATE = 1
+};
+enum step {
+	AGAIN,
+	DONE
+}; /* what a bpf_loop callback returns */
+
+#define OFFSET(type, field) __builtin_preserve_field_info(((type *)0)->field, 0)
+#define HAS_FIELD(type, field) __builtin_preserve_field_info(((type *)0)->field, 2)
+#define SIZE(type) __builtin_preserve_type_info(*(type *)0, 1)
+#define ENUM_VALUE(type, name) __builtin_preserve_enum_value(*(typeof(type) *)name, 1)
+
+/* A field of the `type` at a plain address, as a number; 0 if it can't be read. */
+#define PEEK(type, address, field)                                                                 \
+	({                                                                                         \
+		typeof(((type *)0)->field) value;                                                  \
+		bpf_probe_read_kernel(&value, sizeof value,                                        \
+				      (void *)((u64)(address) + OFFSET(type, field)));             \
+		(u64) value;                                                                       \
+	})
+
+/* The verifier allows no arithmetic on a pointer, but takes a negated one for a number. */
+INLINE u64 address_of(const void *pointer)
+{
+	u64 address = (u64)pointer;
+
+	asm volatile("%0 = -%0; %0 = -%0" : "+r"(address));
+	return address;
+}
+
+/* An index below `size`, a power of two, in a form that the compiler can't hide from the verifier.
+ */
+INLINE u64 below(u64 index, u64 size)
+{
+	asm volatile("" : "+r"(index));
+	return index & (size - 1);
+}
+
+/* The verifier must see that a callback returns 0 or 1. */
+INLINE enum step again_if(u64 condition)
+{
+	return below(!condition, 2);
+}
+
+/* A hook's arguments are ARG(0) and so on. The two sensors differ only in where they attach. */
+#define ARG(index) ((void *)ctx[index])
+#ifdef FMOD_RET
+#define HOOK_AS(program, hook, function) SEC("fmod_ret/security_" #function) int program(u64 *ctx)
+#define NOTICE(hook) SEC("fentry/security_" #hook) int on_##hook(u64 *ctx)
+#define MMAP_FLAGS_ARG 2
+#else
+#define HOOK_AS(program, hook, function) SEC("lsm/" #hook) int program(u64 *ctx)
+#define NOTICE(hook) HOOK(hook)
+#define MMAP_FLAGS_ARG 3
+#endif
+#define HOOK(hook) HOOK_AS(on_##hook, hook, hook)
+/* Left out on a kernel that lacks the hook; there, another hook sees the same operation. */
+#define OPTIONAL_HOOK(hook) HOOK_AS(optional_##hook, hook, hook)
+
+INLINE u64 changed_at(struct inode *inode)
+{
+	const u64 second = 1000000000;
+	struct inode___before_6_6 *oldest = (void *)inode;
+	struct inode___before_6_11 *older = (void *)inode;
+
+	if (HAS_FIELD(struct inode___before_6_6, i_ctime))
+		return oldest->i_ctime.tv_sec * second + oldest->i_ctime.tv_nsec;
+	if (HAS_FIELD(struct inode___before_6_11, __i_ctime))
+		return older->__i_ctime.tv_sec * second + older->__i_ctime.tv_nsec;
+	/* The top bit of the nanoseconds is a flag since 6.13. */
+	return inode->i_ctime_sec * second + (inode->i_ctime_nsec & 0x7fffffff);
+}
+
+/* The mounts of one filesystem form a list. Each of these returns 0 at its end. */
+INLINE u64 mount_at_link(u64 sb, u64 link)
+{
+	if (!link || link == sb + OFFSET(struct super_block, s_mounts))
+		return 0;
+	return link - OFFSET(struct mount, mnt_instance);
+}
+
+INLINE u64 first_mount(u64 sb)
+{
+	if (HAS_FIELD(struct mount, mnt_instance))
+		return mount_at_link(sb, PEEK(struct super_block, sb, s_mounts.next));
+	return PEEK(struct super_block___since_6_18, sb, s_mounts);
+}
+
+INLINE u64 next_mount(u64 sb, u64 mount)
+{
+	if (HAS_FIELD(struct mount, mnt_instance))
+		return mount_at_link(sb, PEEK(struct mount, mount, mnt_instance.next));
+	return PEEK(struct mount, mount, mnt_next_for_sb);
+}
+
+INLINE u64 mount_of(u64 vfsmount)
+{
+	return vfsmount - OFFSET(struct mount, mnt);
+}
+
+INLINE u32 view_of(u64 mount)
+{
+	return PEEK(struct mnt_namespace, PEEK(struct mount, mount, mnt_ns), ns.inum);
+}
+
+/* The user's argv during an exec, and the size of its pointers; 0 if the call is unknown. */
+INLINE u64 exec_argv(u32 *pointer_size)
+{
+	void *regs = bpf_task_pt_regs(bpf_get_current_task_btf());
+	u64 at = address_of(regs);
+
+	*pointer_size = 8;
+	if (HAS_FIELD(struct pt_regs___x86, orig_ax)) {
+		switch (PEEK(struct pt_regs___x86, at, orig_ax)) {
+		case 59: /* execve */
+			return PEEK(struct pt_regs___x86, at, si);
+		case 322: /* execveat */
+			return PEEK(struct pt_regs___x86, at, dx);
+		case 11: /* the same two, from 32-bit code */
+			*pointer_size = 4;
+			return (u32)PEEK(struct pt_regs___x86, at, cx);
+		case 358:
+			*pointer_size = 4;
+			return (u32)PEEK(struct pt_regs___x86, at, dx);
+		}
+	} else if (HAS_FIELD(struct pt_regs___arm64, syscallno)) {
+		switch (PEEK(struct pt_regs___arm64, at, syscallno)) {
+		case 221:
+			return PEEK(struct pt_regs___arm64, at, regs[1]);
+		case 281:
+			return PEEK(struct pt_regs___arm64, at, regs[2]);
+		}
+	}
+	return 0;
+}

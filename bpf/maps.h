@@ -1,0 +1,92 @@
+/* Everything that the programs remember. kernel/sensor.py says which maps outlive the daemon. */
+#pragma once
+#include "kernel.h"
+
+enum map_type {
+	HASH = 1,
+	ARRAY = 2,
+	LRU_HASH = 9,
+	ARRAY_OF_MAPS = 12,
+	RINGBUF = 27,
+	TASK_STORAGE = 29,
+};
+enum map_flag {
+	NO_PREALLOC = 1,
+	MMAPABLE = 1 << 10
+};
+
+#define SETTING(name, number) int (*name)[number]
+#define MAP(name, kind, entries, flags, key_type, value_type)                                      \
+	struct {                                                                                   \
+		SETTING(type, kind);                                                               \
+		SETTING(max_entries, entries);                                                     \
+		SETTING(map_flags, flags);                                                         \
+		key_type *key;                                                                     \
+		value_type *value;                                                                 \
+	} name SEC(".maps")
+
+enum {
+	RING_SIZE = 32 << 20,
+	QUIET_SIZE = 1 << 17,
+};
+
+const volatile struct host host SEC(".rodata.host");
+
+MAP(tags, TASK_STORAGE, 0, NO_PREALLOC, int, struct tag);
+MAP(agents, ARRAY, MAX_AGENTS, MMAPABLE, u32, struct agent);
+MAP(workspaces, HASH, MAX_AGENTS, NO_PREALLOC, u32, struct text);
+MAP(links, HASH, 1 << 16, NO_PREALLOC, struct link_key, struct text);
+MAP(counters, ARRAY, 1, MMAPABLE, u32, struct counters);
+
+/* Fingerprints of operations that were allowed and left nothing to report. One word each, so that
+ * no reader sees half an entry. */
+MAP(quiet, ARRAY, QUIET_SIZE, 0, u32, u64);
+/* Fingerprints of the files and destinations that each instance has had recorded. */
+MAP(recorded, LRU_HASH, 1 << 16, 0, u64, u8);
+/* The instance that listens on a Unix socket, by the socket's fingerprint. */
+MAP(servers, LRU_HASH, 4096, 0, u64, u32);
+
+struct {
+	SETTING(type, ARRAY_OF_MAPS);
+	SETTING(max_entries, 1);
+	u32 *key;
+	struct {
+		SETTING(type, ARRAY);
+		SETTING(max_entries, 1);
+		SETTING(map_flags, MMAPABLE);
+		SETTING(key_size, sizeof(u32));
+		SETTING(value_size, sizeof(struct tables));
+	} *values[];
+} policy SEC(".maps");
+
+struct {
+	SETTING(type, RINGBUF);
+	SETTING(max_entries, RING_SIZE);
+} events SEC(".maps");
+
+INLINE void *slot_of(const void *map, u32 index)
+{
+	return bpf_map_lookup_elem(map, &index);
+}
+
+INLINE struct agent *agent_at(u32 instance)
+{
+	return slot_of(&agents, instance % MAX_AGENTS);
+}
+
+INLINE void count_lost_event(void)
+{
+	struct counters *count = slot_of(&counters, 0);
+
+	if (count)
+		__sync_fetch_and_add(&count->events_lost, 1);
+}
+
+/* Adds to a fingerprint. The seed is secret, so that an agent can't aim for a collision; but give
+ * this at most 32 bits of the agent's choosing at a time, since a flipped top bit passes through.
+ */
+INLINE u64 mix(u64 print, u64 word)
+{
+	print = (print ^ word) * host.seed;
+	return print ^ print >> 32;
+}

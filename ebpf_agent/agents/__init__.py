@@ -1,0 +1,1 @@
+"""Who the agents are: their instances, lineage and processes."""

@@ -1,0 +1,69 @@
+"""Processes, held by pidfd so that a recycled pid is never mistaken for one."""
+
+import errno
+import os
+import pwd
+import select
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+
+@contextmanager
+def held(pid: int) -> Iterator[int]:
+    """A pidfd, or ProcessLookupError."""
+    try:
+        pidfd = os.pidfd_open(pid)
+    except (OSError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.EINVAL, errno.ENOENT):
+            raise
+        raise ProcessLookupError from None  # a thread's id, or no id at all
+    try:
+        yield pidfd
+    finally:
+        os.close(pidfd)
+
+
+def has_exited(pidfd: int) -> bool:
+    poller = select.poll()
+    poller.register(pidfd, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+def descendants(pid: int) -> list[int]:
+    """Parents come before their children."""
+    children = defaultdict(list)
+    for other in psutil.pids():
+        with suppress(psutil.NoSuchProcess):
+            children[psutil.Process(other).ppid()].append(other)
+    found = children.pop(pid, [])
+    for child in found:
+        found.extend(children.pop(child, []))
+    return found
+
+
+def open_view(pid: int) -> int:
+    """A descriptor that keeps the process's mount namespace, and so its number, from going."""
+    return os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+
+
+def default_workspace(pid: int) -> str | None:
+    """The working directory, unless it is so wide that only an explicit choice should count."""
+    cwd = Path(f"/proc/{pid}/cwd").readlink()
+    homes = {Path(user.pw_dir) for user in pwd.getpwall() if _can_log_in(user)}
+    wide = cwd in (*homes, Path("/"), Path("/home"), Path("/root")) or cwd.parent == Path("/home")
+    return None if wide else str(cwd)
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _can_log_in(user: pwd.struct_passwd) -> bool:
+    return Path(user.pw_shell).name not in ("nologin", "false")

@@ -1,0 +1,159 @@
+"""The live instances. The kernel has a slot and a note for each, so they outlast the daemon."""
+
+import asyncio
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from ebpf_agent import abi
+from ebpf_agent.agents import processes
+from ebpf_agent.agents.instance import Instance
+from ebpf_agent.errors import Error
+from ebpf_agent.kernel.pins import Notes
+from ebpf_agent.kernel.sensor import Sensor
+
+_KILL_PATIENCE = 10  # seconds
+_CLOCK_TICK = 10_000_000  # nanoseconds by which a file's times may lag
+
+Members = Mapping[int, list[abi.Member]]
+
+
+class Registry:
+    def __init__(self, sensor: Sensor, notes: Notes) -> None:
+        self._sensor, self._notes = sensor, notes
+        self._views: dict[int, int] = {}
+        stored = sorted(notes.read("agent-*", Instance), key=lambda each: each.number)
+        self.instances = {each.number: each for each in stored}
+        for member in sensor.members():
+            with suppress(OSError):
+                self.hold_view(member.pid)
+
+    def hold_view(self, pid: int) -> int:
+        """The number of the process's mount namespace, which now lasts until the next sweep finds
+        no instance that uses it."""
+        descriptor = processes.open_view(pid)
+        view = os.fstat(descriptor).st_ino
+        if self._views.setdefault(view, descriptor) != descriptor:
+            os.close(descriptor)
+        return view
+
+    def next_number(self) -> int:
+        counters = self._sensor.counters
+        taken = {number % abi.MAX_AGENTS for number in self.instances}
+        if len(taken) == abi.MAX_AGENTS:
+            raise Error(f"this host already has {abi.MAX_AGENTS} live agents, which is the limit")
+        counters.last_instance += 1
+        while counters.last_instance % abi.MAX_AGENTS in taken:
+            counters.last_instance += 1
+        return int(counters.last_instance)
+
+    def add(self, instance: Instance, profiles: Mapping[str, int]) -> None:
+        """Gives the instance its slot. It has no processes until they are tagged."""
+        number = instance.number
+        self._notes.write(f"agent-{number}", instance)
+        self.instances[number] = instance
+        if instance.workspace:
+            self._sensor.set_workspace(number, instance.workspace)
+        slot = self._sensor.agent(number)
+        slot.view = instance.view
+        slot.doomed = 0
+        slot.started = self.instances[instance.numbers[0]].started - _CLOCK_TICK
+        slot.lineage[:] = instance.numbers + (0,) * (abi.MAX_LINEAGE - len(instance.numbers))
+        slot.binding_count = len(instance.bindings)
+        for index, binding in enumerate(instance.bindings):
+            holder = binding.holder if binding.workspace else 0
+            slot.bindings[index] = abi.Binding(profiles[binding.profile], holder)
+        slot.instance = number
+
+    def tag(self, pidfd: int, instance: Instance) -> None:
+        tag = self._sensor.tag(pidfd) or abi.Tag(birth=time.clock_gettime_ns(time.CLOCK_BOOTTIME))
+        tag.instance = instance.number
+        tag.flags |= abi.TagFlag.TAINTED  # until it execs, nobody knows what code it has loaded
+        self._sensor.set_tag(pidfd, tag)
+
+    def is_tagged(self, pidfd: int) -> bool:
+        return self._sensor.tag(pidfd) is not None
+
+    def instance_of(self, pidfd: int) -> Instance | None:
+        tag = self._sensor.tag(pidfd)
+        if tag is None:
+            return None
+        if tag.instance not in self.instances or self._sensor.agent(tag.instance).doomed:
+            raise Error("that process belongs to an agent that has been ended")
+        return self.instances[tag.instance]
+
+    def members(self) -> Members:
+        """The live processes of each instance."""
+        members = defaultdict(list)
+        for member in self._sensor.members():
+            members[member.instance].append(member)
+        return members
+
+    def family(self, numbers: Collection[int]) -> set[int]:
+        """The instances, with all their sub-agents."""
+        wanted = set(numbers)
+        return {n for n, each in self.instances.items() if not wanted.isdisjoint(each.numbers)}
+
+    def finished(self) -> list[Instance]:
+        """The instances that have no process left, nor a sub-agent with one."""
+        forks = {number: self._sensor.agent(number).forks for number in self.instances}
+        idle = self._without(self.instances, self.members())
+        if idle:
+            # One scan can miss a chain of processes that each fork and exit. Two can't, unless
+            # there was a fork meanwhile.
+            alive = set(self.members())
+            alive |= {n for n in idle if self._sensor.agent(n).forks != forks[n]}
+            idle = self._without(idle, alive)
+        return [self.instances[number] for number in sorted(idle, reverse=True)]
+
+    def _without(self, numbers: Collection[int], alive: Collection[int]) -> set[int]:
+        living = (self.instances[number] for number in alive if number in self.instances)
+        return set(numbers).difference(*(each.numbers for each in living))
+
+    def remove(self, instances: Collection[Instance]) -> None:
+        for instance in instances:
+            self._sensor.free(instance.number)
+            self._notes.remove(f"agent-{instance.number}")
+            del self.instances[instance.number]
+        for view in self._views.keys() - {each.view for each in self.instances.values()}:
+            os.close(self._views.pop(view))
+
+    def doomed(self) -> list[int]:
+        return [number for number in self.instances if self._sensor.agent(number).doomed]
+
+    def kill_process(self, pid: int, birth: int) -> bool:
+        """Returns whether that very process was still there to be killed."""
+        with suppress(ProcessLookupError), processes.held(pid) as pidfd:
+            tag = self._sensor.tag(pidfd)
+            if tag and tag.birth == birth and not processes.has_exited(pidfd):
+                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                return True
+        return False
+
+    def strike(self, numbers: Collection[int]) -> set[int]:
+        """Stops the instances and their sub-agents from forking, and signals every process of
+        theirs. Returns its pids."""
+        family = self.family(numbers)
+        for number in family:
+            self._sensor.agent(number).doomed = 1
+        victims = [member for member in self._sensor.members() if member.instance in family]
+        for victim in victims:
+            self.kill_process(victim.pid, victim.birth)
+        return {victim.pid for victim in victims}
+
+    async def kill(self, numbers: Collection[int]) -> int:
+        """Strikes until no process is left. Returns how many there were."""
+        killed: set[int] = set()
+        deadline = time.monotonic() + _KILL_PATIENCE
+        while left := self.strike(numbers) or self.strike(numbers):
+            killed |= left
+            if time.monotonic() > deadline:
+                raise Error(
+                    f"{len(left)} of its processes, pid {min(left)} among them, are killed but "
+                    "still wait inside the kernel. They will run no more code."
+                )
+            await asyncio.sleep(0.01)
+        return len(killed)

@@ -1,0 +1,139 @@
+"""Moves the ring's records into the log, in batches, and makes every loss a record of its own."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ebpf_agent.abi import Action
+from ebpf_agent.agents.instance import Instance
+from ebpf_agent.audit.event import Event
+from ebpf_agent.audit.records import Decoder, Record, attribute
+from ebpf_agent.audit.redact import redact, redact_args
+from ebpf_agent.audit.store import Store
+from ebpf_agent.errors import Error
+from ebpf_agent.kernel.sensor import Sensor
+
+_BATCH_BYTES = 1 << 19
+_PAUSE = 0.05  # seconds between batches while records keep coming
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(
+        self,
+        sensor: Sensor,
+        store: Store,
+        decoder: Decoder,
+        node: str,
+        act: Callable[[Record], None],
+    ) -> None:
+        """`act` gets each record that asks more of the daemon than to be stored."""
+        self._sensor, self._store, self._decoder = sensor, store, decoder
+        self._node, self._act = node, act
+        self._appended = asyncio.Event()
+        self._failing = False
+        self._skipped = 0
+        self.stored = 0
+        # The last daemon may have died between storing a batch and letting go of it.
+        ring = sensor.ring
+        ring.consume(min(max(ring.start, store.position(sensor.origin)), ring.end))
+
+    @property
+    def lost(self) -> int:
+        return int(self._sensor.counters.events_lost + self._sensor.counters.events_unstored)
+
+    async def run(self) -> None:
+        ring, loop, ready = self._sensor.ring, asyncio.get_running_loop(), asyncio.Event()
+        while True:
+            loop.add_reader(ring.fd, ready.set)
+            try:
+                await ready.wait()
+            finally:
+                loop.remove_reader(ring.fd)
+            ready.clear()
+            while taken := self._drain():
+                await asyncio.sleep(0 if taken >= _BATCH_BYTES else _PAUSE)
+
+    def flush(self) -> None:
+        """Stores all that the kernel has reported so far."""
+        ring = self._sensor.ring
+        end = ring.end
+        while ring.start < end:
+            self._drain()
+        self.record_gaps()
+
+    async def next_append(self) -> None:
+        await self._appended.wait()
+
+    def note(self, op: str, instance: Instance | None = None, **fields: Any) -> None:
+        """Records a step in the life of an instance or of the daemon."""
+        event = Event(time=time.time_ns(), node=self._node, op=op, **fields)
+        if instance:
+            attribute(event, instance)
+        self.append([event])
+
+    def append(self, events: list[Event], position: int | None = None) -> bool:
+        """Redacts the events in place and stores them. Returns whether that worked."""
+        for event in events:
+            event.target = redact(event.target)
+            event.program = redact(event.program)
+            if event.args:
+                event.args = redact_args(event.args)
+            if event.cwd:
+                event.cwd = redact(event.cwd)
+        try:
+            self._store.append(events, (self._sensor.origin, position) if position else None)
+        except Error as error:
+            if not self._failing:
+                log.error("%s Events are counted as lost until it can be written.", error)
+            self._failing = True
+            self._sensor.counters.events_unstored += sum(e.count for e in events if e.op != "gap")
+            return False
+        self._failing = False
+        self.stored += len(events)
+        self._appended.set()
+        self._appended.clear()
+        return True
+
+    def record_gaps(self) -> None:
+        counters, lost = self._sensor.counters, self.lost
+        if lost > counters.losses_recorded:
+            reason = "Events were lost because the ring or the log was full. No verdict changed."
+            if self.append([self._gap(lost - counters.losses_recorded, reason)]):
+                counters.losses_recorded = lost
+
+    def record_skipped_hooks(self) -> None:
+        skipped = self._sensor.skipped_hooks()
+        if skipped > self._skipped:
+            reason = "The kernel skipped a hook that was already running on the same CPU."
+            if self.append([self._gap(skipped - self._skipped, reason)]):
+                self._skipped = skipped
+
+    def _gap(self, count: int, reason: str) -> Event:
+        return Event(
+            time=time.time_ns(),
+            node=self._node,
+            op="gap",
+            verdict="flag",
+            reason=reason,
+            count=count,
+        )
+
+    def _drain(self) -> int:
+        """Stores one batch. Returns its size in bytes."""
+        ring = self._sensor.ring
+        start = ring.start
+        raw, position = ring.read(_BATCH_BYTES)
+        if raw:
+            boot_time = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+            events = []
+            for record in self._decoder.decode(raw, boot_time):
+                if record.action in (Action.REVIEW, Action.KILL_AGENT):
+                    self._act(record)
+                events.append(record.event)
+            self.append(events, position)
+        ring.consume(position)
+        return position - start

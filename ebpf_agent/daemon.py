@@ -1,0 +1,268 @@
+"""Wires the parts together, and serves them to the API."""
+
+import asyncio
+import logging
+import resource
+import signal
+import sys
+import time
+from contextlib import closing, suppress
+from importlib.metadata import version
+from os import getpid
+from pathlib import Path
+
+from ebpf_agent import paths
+from ebpf_agent.abi import Action
+from ebpf_agent.agents import enrolment, processes
+from ebpf_agent.agents.instance import Instance
+from ebpf_agent.agents.registry import Registry
+from ebpf_agent.api.backend import AgentInfo, Caller, Enrolment, Killed, Status
+from ebpf_agent.api.server import serve
+from ebpf_agent.audit.recorder import Recorder
+from ebpf_agent.audit.records import Decoder, Record
+from ebpf_agent.audit.store import Store
+from ebpf_agent.deciders.reviews import Reviews
+from ebpf_agent.errors import Error, NotFoundError
+from ebpf_agent.kernel import host, pins, sensor
+from ebpf_agent.kernel.generations import Generations
+from ebpf_agent.policy.compiler import compile_policy
+from ebpf_agent.policy.loader import Policy, Protected, load
+from ebpf_agent.policy.loader.watch import Watch
+
+_SWEEP_INTERVAL = 2  # seconds
+
+log = logging.getLogger(__name__)
+
+
+def run(policy: Path | None, state_dir: Path, sensor_kind: str, node: str) -> None:
+    logging.basicConfig(format="ebpf-agent: %(message)s", level=logging.INFO)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a policy to reload
+    for check in host.check_privileges, host.check_library, host.check_kernel:
+        check()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    watch, protected = Watch(policy), _own_files(state_dir)
+    first = load(policy, protect=protected)
+    with pins.claim() as pinned:
+        kind, facts = host.survey(sensor_kind)
+        host.check_preemption(kind, facts)
+        with closing(_open_store(state_dir)) as store, sensor.load(kind, facts, pinned) as loaded:
+            asyncio.run(Daemon(loaded, pinned, store, node, policy, protected).run(first, watch))
+
+
+def unload() -> str:
+    host.check_privileges()
+    if pins.remove():
+        return "Unloaded. Any agent that still runs is now an ordinary process."
+    return "Nothing was loaded."
+
+
+def _open_store(state_dir: Path) -> Store:
+    try:
+        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"can't make {state_dir}: {error.strerror}. Set --state-dir.") from error
+    return Store(state_dir / "events.db")
+
+
+def _own_files(state_dir: Path) -> Protected:
+    # A shared Python stays writable, or an agent that is root could install nothing.
+    code = [Path(__file__).parent, *([Path(sys.prefix)] if sys.prefix != sys.base_prefix else [])]
+    return Protected(
+        secret=(state_dir, pins.DIRECTORY),
+        read_only=(paths.RUN_DIR, Path("/etc/ebpf-agent"), *code),
+        admin_socket=paths.API_SOCKET,
+    )
+
+
+class Daemon:
+    """The API's backend."""
+
+    def __init__(
+        self,
+        loaded: sensor.Sensor,
+        pinned: pins.Pins,
+        store: Store,
+        node: str,
+        policy_file: Path | None,
+        protected: Protected,
+    ) -> None:
+        self.store = store
+        self._sensor, self._pins, self._node = loaded, pinned, node
+        self._policy_file, self._protected = policy_file, protected
+        self._policy_error = ""
+        self._reloading = asyncio.Lock()
+        self._registry = Registry(loaded, pinned.notes)
+        self._generations = Generations(loaded, pinned.notes)
+        decoder = Decoder(node, self._registry.instances, self._generations.by_number)
+        self._recorder = Recorder(loaded, store, decoder, node, self._act)
+        self._reviews = Reviews(self._registry, self._recorder.append)
+        self._version = version("ebpf-agent")
+
+    async def run(self, policy: Policy, watch: Watch) -> None:
+        self._reviews.configure(policy.deciders)  # for the records that have been waiting
+        await self._install(policy)
+        self._pins.replace_links(self._sensor.attach())
+        self._registry.strike(self._registry.doomed())
+        for instance in self._registry.instances.values():
+            self._schedule_timeout(instance)
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        async with asyncio.TaskGroup() as group:
+            loop.add_signal_handler(signal.SIGHUP, lambda: group.create_task(self._try_reload()))
+            loop.add_signal_handler(signal.SIGTERM, stop.set)
+            loop.add_signal_handler(signal.SIGINT, stop.set)
+            chores = [self._recorder.run(), self._sweep_for_ever(), self._follow(watch)]
+            tasks = [group.create_task(chore) for chore in chores]
+            async with serve(self, paths.RUN_DIR):
+                log.info("enforcing policy %s with the %s sensor", policy.digest, self._sensor.kind)
+                await stop.wait()
+            loop.remove_signal_handler(signal.SIGHUP)
+            for task in tasks:
+                task.cancel()
+        self.flush()
+        await self._reviews.close()
+        log.info("stopped; the kernel goes on enforcing until `ebpf-agent unload`")
+
+    # Policy
+
+    async def reload(self) -> Status:
+        async with self._reloading:
+            try:
+                policy = await asyncio.to_thread(load, self._policy_file, protect=self._protected)
+                await self._install(policy)
+            except Error as error:
+                if str(error) != self._policy_error:
+                    log.error("keeping the old policy: %s", error)
+                    self._recorder.note("reload", verdict="deny", reason=str(error))
+                self._policy_error = str(error)
+                raise
+        self._policy_error = ""
+        return self.status()
+
+    async def _install(self, policy: Policy) -> None:
+        generations = self._generations
+        before = generations.current.digest if generations.by_number else None
+        compiled = await asyncio.to_thread(compile_policy, policy, generations.numbering(policy))
+        self._sweep()
+        in_use = {each.profile for each in self._registry.instances.values()}
+        generations.install(policy, compiled, in_use)
+        self._reviews.configure(policy.deciders)
+        self.flush()
+        generations.forget_earlier()
+        if policy.digest != before:
+            self._recorder.note("reload", target=policy.file or "", policy=policy.digest)
+
+    async def _try_reload(self) -> None:
+        with suppress(Error):  # reload() has said why
+            await self.reload()
+
+    async def _follow(self, watch: Watch) -> None:
+        async for _ in watch.changes():
+            await self._try_reload()
+
+    # Agents
+
+    def is_agent(self, caller: Caller) -> bool:
+        return self._registry.is_tagged(caller.pidfd)
+
+    def agents(self, owner: int | None) -> list[AgentInfo]:
+        self._sweep()
+        members = self._registry.members()
+        return [
+            each.info([member.pid for member in members.get(number, [])])
+            for number, each in self._registry.instances.items()
+            if owner in (None, each.owner)
+        ]
+
+    def enrol(self, caller: Caller, request: Enrolment) -> AgentInfo:
+        profiles = self._generations.current.profiles
+        return self._started(enrolment.enrol(self._registry, profiles, caller, request), caller.pid)
+
+    def register(self, caller: Caller, pid: int, request: Enrolment) -> AgentInfo:
+        profiles = self._generations.current.profiles
+        return self._started(
+            enrolment.register(self._registry, profiles, caller, pid, request), pid
+        )
+
+    def _started(self, instance: Instance, pid: int) -> AgentInfo:
+        self._note("start", instance, pid=pid, target=instance.profile)
+        self._schedule_timeout(instance)
+        return instance.info([pid])
+
+    async def kill(self, name: str, caller: Caller) -> Killed:
+        self._sweep()
+        chosen = [
+            each
+            for each in self._registry.instances.values()
+            if name in (each.id, each.name) and caller.uid in (0, each.owner)
+        ]
+        if not chosen:
+            raise NotFoundError(
+                f"no running agent of yours is called {name!r}; see `ebpf-agent ps`"
+            )
+        for instance in chosen:
+            reason = f"Killed by {processes.user_name(caller.uid)}."
+            self._note("kill", instance, verdict="kill", reason=reason)
+        family = self._registry.family([each.number for each in chosen])
+        names = [self._registry.instances[number].name for number in sorted(family)]
+        return Killed(names, await self._registry.kill(family))
+
+    def _act(self, record: Record) -> None:
+        if record.action == Action.REVIEW:
+            self._reviews.submit(record)
+        elif record.instance:
+            self._registry.strike([record.instance.number])
+
+    def _schedule_timeout(self, instance: Instance) -> None:
+        if instance.deadline:
+            delay = instance.deadline - time.monotonic()
+            asyncio.get_running_loop().call_later(delay, self._time_out, instance)
+
+    def _time_out(self, instance: Instance) -> None:
+        if self._registry.strike([instance.number]):
+            self._note("kill", instance, verdict="kill", reason="Its time ran out.")
+
+    def _sweep(self) -> None:
+        finished = self._registry.finished()
+        self.flush()  # while their records can still be attributed
+        for instance in finished:
+            self._note("end", instance)
+        self._registry.remove(finished)
+
+    async def _sweep_for_ever(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_INTERVAL)
+            if self._registry.instances:
+                self._sweep()
+                self._recorder.record_skipped_hooks()
+
+    # The log
+
+    def flush(self) -> None:
+        self._recorder.flush()
+
+    async def stored(self) -> None:
+        await self._recorder.next_append()
+
+    def _note(self, op: str, instance: Instance, **fields: str | int) -> None:
+        policy = self._generations.current.digest
+        self._recorder.note(op, instance, uid=instance.owner, policy=policy, **fields)
+
+    def status(self) -> Status:
+        self._sweep()
+        current = self._generations.current
+        return Status(
+            sensor=self._sensor.kind,
+            enforcing=True,  # the API opens only once the canary has been refused
+            node=self._node,
+            policy=current.digest,
+            policy_file=str(self._policy_file) if self._policy_file else None,
+            policy_error=self._policy_error,
+            profiles=len(current.profiles),
+            rules=len(current.rules),
+            agents=len(self._registry.instances),
+            events=self._recorder.stored,
+            events_lost=self._recorder.lost,
+            version=self._version,
+            pid=getpid(),
+        )

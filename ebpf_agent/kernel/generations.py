@@ -1,0 +1,57 @@
+"""The policy in force, and what is needed to explain verdicts that earlier ones gave."""
+
+from collections.abc import Collection
+from itertools import count
+
+import msgspec
+
+from ebpf_agent.errors import Error, InputError
+from ebpf_agent.kernel.pins import Notes
+from ebpf_agent.kernel.sensor import Sensor
+from ebpf_agent.policy.compiler import Compiled
+from ebpf_agent.policy.model import Policy, RuleInfo
+
+
+class Generation(msgspec.Struct, frozen=True):
+    number: int
+    digest: str
+    profiles: dict[str, int]  # a profile keeps its number, by which agents' slots refer to it
+    rules: list[RuleInfo]
+
+
+class Generations:
+    def __init__(self, sensor: Sensor, notes: Notes) -> None:
+        self._sensor, self._notes = sensor, notes
+        self.by_number = {each.number: each for each in notes.read("policy-*", Generation)}
+
+    @property
+    def current(self) -> Generation:
+        return self.by_number[max(self.by_number)]
+
+    def numbering(self, policy: Policy) -> dict[str, int]:
+        earlier = self.current.profiles if self.by_number else {}
+        kept = {name: number for name, number in earlier.items() if name in policy.profiles}
+        free = (number for number in count() if number not in kept.values())
+        return kept | {name: next(free) for name in policy.profiles if name not in kept}
+
+    def install(self, policy: Policy, compiled: Compiled, in_use: Collection[str]) -> None:
+        if missing := sorted(set(in_use) - policy.profiles.keys()):
+            raise InputError(
+                f"{policy.file or 'the built-in policy'}: running agents use the profile "
+                f"{missing[0]!r}, which is missing. Put it back, or end them first."
+            )
+        number = max(self.by_number, default=0) + 1
+        generation = Generation(number, policy.digest, compiled.numbers, compiled.rules)
+        self._notes.write(f"policy-{number}", generation)
+        try:
+            self._sensor.install(number, compiled.write, policy.links)
+        except OSError as error:
+            self._notes.remove(f"policy-{number}")
+            raise Error(f"the kernel would not take the policy: {error.strerror}") from error
+        self.by_number[number] = generation
+
+    def forget_earlier(self) -> None:
+        """For when the ring holds no record of theirs."""
+        for number in sorted(self.by_number)[:-1]:
+            self._notes.remove(f"policy-{number}")
+            del self.by_number[number]

@@ -1,0 +1,115 @@
+"""The directory in the BPF filesystem that keeps enforcement alive while no daemon runs."""
+
+import ctypes
+import fcntl
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from ebpf_agent.errors import Error
+from ebpf_agent.kernel.libbpf import Link, Map
+
+DIRECTORY = Path("/sys/fs/bpf/ebpf-agent")
+
+Note = TypeVar("Note", bound=msgspec.Struct)
+
+
+class Notes:
+    """Small documents that last exactly as long as the maps that they describe. Each is a map."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        directory.mkdir(exist_ok=True)
+
+    def write(self, name: str, value: msgspec.Struct) -> None:
+        content = json.dumps(msgspec.to_builtins(value)).encode()  # json keeps undecodable paths
+        draft = self._directory / "draft"
+        draft.unlink(missing_ok=True)
+        with Map.cell(len(content)) as note, note.memory() as memory:
+            memory[:] = content
+            note.pin(draft)
+        draft.replace(self._directory / name)
+
+    def read(self, pattern: str, kind: type[Note]) -> Iterator[Note]:
+        for path in self._directory.glob(pattern):
+            with Map.pinned(path) as note, note.memory() as memory:
+                yield msgspec.convert(json.loads(memory[:]), kind)
+
+    def remove(self, name: str) -> None:
+        (self._directory / name).unlink(missing_ok=True)
+
+
+class Pins:
+    def __init__(self) -> None:
+        self.notes = Notes(DIRECTORY / "notes")
+
+    def map(self, name: str) -> Map | None:
+        path = DIRECTORY / name
+        return Map.pinned(path) if path.exists() else None
+
+    def keep_map(self, name: str, new: Map) -> None:
+        if not (DIRECTORY / name).exists():
+            new.pin(DIRECTORY / name)
+
+    def replace_links(self, links: Mapping[str, Link]) -> None:
+        """Lets go of earlier programs only once all of these are pinned."""
+        earlier = list(DIRECTORY.glob("programs-*"))
+        directory = DIRECTORY / f"programs-{secrets.token_hex(4)}"
+        directory.mkdir()
+        for name, link in links.items():
+            link.pin(directory / name)
+        for old in earlier:
+            _release(old)
+
+
+@contextmanager
+def claim() -> Iterator[Pins]:
+    """Exclusive use of the pins, which is what makes a daemon the only one."""
+    _mount_bpffs(DIRECTORY.parent)
+    DIRECTORY.mkdir(mode=0o700, exist_ok=True)
+    lock = os.open(DIRECTORY, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error("a daemon is already running on this host. Stop it first.") from None
+        yield Pins()
+    finally:
+        os.close(lock)
+
+
+def remove() -> bool:
+    """Unpins everything. Returns whether there was anything."""
+    if not DIRECTORY.exists():
+        return False
+    with claim():
+        # Programs go first: they would refuse every agent once the policy's map was emptied.
+        for programs in DIRECTORY.glob("programs-*"):
+            _release(programs)
+        shutil.rmtree(DIRECTORY)
+    return True
+
+
+def _release(programs: Path) -> None:
+    """Closing a link's last descriptor detaches it at once; unpinning alone does so later."""
+    for path in list(programs.iterdir()):
+        with Link.pinned(path):
+            path.unlink()
+    programs.rmdir()
+
+
+def _mount_bpffs(place: Path) -> None:
+    if not place.is_mount():
+        libc = ctypes.CDLL(None, use_errno=True)
+        if libc.mount(b"bpf", bytes(place), b"bpf", 0, b"mode=0700"):
+            raise Error(
+                f"can't mount the BPF filesystem: {os.strerror(ctypes.get_errno())}. "
+                f"Run `mount -t bpf bpf {place}` on the host."
+            )

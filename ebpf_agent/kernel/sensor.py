@@ -1,0 +1,182 @@
+"""The loaded programs, and the daemon's side of their maps."""
+
+import ctypes
+import os
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from ctypes import c_int, c_uint32
+
+import msgspec
+
+from ebpf_agent import abi
+from ebpf_agent.errors import Error
+from ebpf_agent.kernel import host, libbpf
+from ebpf_agent.kernel.pins import Pins
+from ebpf_agent.kernel.ring import Ring
+
+# Raise this when a lasting map or a note changes its layout.
+FORMAT = 1
+
+_LASTING_MAPS = (
+    *("tags", "scripts", "agents", "workspaces", "servers"),
+    *("policy", "links", "events", "recorded", "counters"),
+)
+_OPTIONAL = "optional_"
+_PREEMPTED_TASKS = 96  # that may be inside a hook at once, beyond one a CPU
+
+
+class _Origin(msgspec.Struct):
+    """What is fixed when the lasting maps are made."""
+
+    format: int
+    name: str
+    seed: int
+
+
+class Sensor:
+    def __init__(self, kind: str, origin: str, programs: libbpf.Object, stack: ExitStack) -> None:
+        self.kind = kind
+        self.origin = origin  # tells this ring's positions from those of an earlier boot
+        self._programs, self._stack = programs, stack
+        self.maps = {name: stack.enter_context(programs.map(name)) for name in _LASTING_MAPS}
+        self.ring = Ring(self.maps["events"], programs.capacity("events"))
+        self.counters = abi.Counters.from_buffer(self.maps["counters"].memory())
+        slots = abi.Agent * abi.MAX_AGENTS
+        self._agents = slots.from_buffer(self.maps["agents"].memory(ctypes.sizeof(slots)))
+        self._members = stack.enter_context(programs.programs.pop("members").attach())
+
+    def attach(self) -> dict[str, libbpf.Link]:
+        links = {}
+        for name, program in self._programs.programs.items():
+            try:
+                links[name] = self._stack.enter_context(program.attach())
+            except OSError as error:
+                raise Error(
+                    f"the kernel would not attach {name}: {error.strerror}. "
+                    "Run `ebpf-agent doctor`."
+                ) from error
+        self._prove()
+        return links
+
+    def _prove(self) -> None:
+        """A tag that names no agent may open nothing."""
+        pidfd = os.pidfd_open(os.getpid())
+        self.set_tag(pidfd, abi.Tag(instance=0xFFFFFFFF))
+        try:
+            os.close(os.open("/", os.O_RDONLY))
+        except PermissionError:
+            return
+        finally:
+            self.maps["tags"].discard(c_int(pidfd))
+            os.close(pidfd)
+        raise Error(f"the {self.kind} sensor is attached, but let its canary through")
+
+    def skipped_hooks(self) -> int:
+        return sum(program.misses() for program in self._programs.programs.values())
+
+    def install(
+        self,
+        generation: int,
+        fill: Callable[[abi.Tables], None],
+        links: Mapping[tuple[int, int], Sequence[bytes]],
+    ) -> None:
+        """Puts new tables in force at one stroke. When it returns, no hook uses the old ones."""
+        wanted = set()
+        for (device, inode), names in links.items():
+            for index, name in enumerate(names):
+                key = abi.LinkKey(inode, device, index)
+                self.maps["links"].set(key, _text(name))
+                wanted.add(bytes(key))
+        with libbpf.Map.cell(ctypes.sizeof(abi.Tables)) as cell:
+            tables = abi.Tables.from_buffer(cell.memory())
+            fill(tables)
+            tables.generation = generation
+            self.maps["policy"].set(c_uint32(0), c_int(cell.fd))
+        for key in list(self.maps["links"].keys(abi.LinkKey)):
+            if bytes(key) not in wanted:
+                self.maps["links"].discard(key)
+
+    def agent(self, instance: int) -> abi.Agent:
+        """The instance's slot, in place."""
+        slot: abi.Agent = self._agents[instance % abi.MAX_AGENTS]
+        return slot
+
+    def set_workspace(self, instance: int, path: str) -> None:
+        self.maps["workspaces"].set(c_uint32(instance), _text(os.fsencode(path).rstrip(b"/")))
+
+    def free(self, instance: int) -> None:
+        self.agent(instance).instance = 0
+        self.maps["workspaces"].discard(c_uint32(instance))
+
+    def tag(self, pidfd: int) -> abi.Tag | None:
+        return self.maps["tags"].get(c_int(pidfd), abi.Tag)
+
+    def set_tag(self, pidfd: int, tag: abi.Tag) -> None:
+        self.maps["tags"].set(c_int(pidfd), tag)
+
+    def members(self) -> list[abi.Member]:
+        """Every live process that has a tag."""
+        data = self._members.iterate()
+        return list((abi.Member * (len(data) // ctypes.sizeof(abi.Member))).from_buffer_copy(data))
+
+
+@contextmanager
+def load(kind: str, facts: abi.Host, pins: Pins | None) -> Iterator[Sensor]:
+    """Loads the programs, onto the maps of an earlier daemon if `pins` has any."""
+    origin = _origin(pins)
+    facts.seed = origin.seed
+    facts.scratch_count = os.sysconf("SC_NPROCESSORS_CONF") + (
+        _PREEMPTED_TASKS if host.is_preemptible(facts) else 4
+    )
+    with ExitStack() as stack:
+        programs = stack.enter_context(libbpf.Object(kind))
+        programs.set_constants(".rodata.host", facts)
+        programs.resize("scratches", facts.scratch_count)
+        _leave_out_absent_hooks(programs)
+        for name in _LASTING_MAPS:
+            if pins and (existing := pins.map(name)):
+                programs.reuse(name, stack.enter_context(existing))
+        try:
+            programs.load()
+        except libbpf.LoadError as error:
+            raise Error(
+                f"the kernel refused the {kind} sensor ({error}). Use a kernel that the manual "
+                "lists, and report this one."
+            ) from error
+        sensor = Sensor(kind, origin.name, programs, stack)
+        if pins:
+            for name, new in sensor.maps.items():
+                pins.keep_map(name, new)
+        yield sensor
+
+
+def _origin(pins: Pins | None) -> _Origin:
+    origin = _Origin(FORMAT, secrets.token_hex(8), secrets.randbits(64) | 1)
+    if not pins:
+        return origin
+    for earlier in pins.notes.read("origin", _Origin):
+        if earlier.format != FORMAT:
+            raise Error(
+                f"the pinned maps have format {earlier.format}, and this release reads {FORMAT}. "
+                "Run the release that made them, or `ebpf-agent unload`."
+            )
+        return earlier
+    pins.notes.write("origin", origin)
+    return origin
+
+
+def _leave_out_absent_hooks(programs: libbpf.Object) -> None:
+    optional = {
+        name.replace(_OPTIONAL, "security_"): name
+        for name in programs.programs
+        if name.startswith(_OPTIONAL)
+    }
+    for function in optional.keys() - libbpf.kernel_functions(set(optional)):
+        programs.leave_out(optional[function])
+
+
+def _text(path: bytes) -> abi.Text:
+    text = abi.Text(len(path))
+    text.bytes[: len(path)] = path
+    return text
