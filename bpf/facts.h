@@ -124,8 +124,12 @@ static enum step argument_step(u32 round, struct judging *j)
 	long length = bpf_probe_read_user_str(s->spare.bytes, chunk, a->at);
 	int whole = length < chunk;
 
-	if (length <= 0)
+	if (length < 0)
 		return DONE;
+	if (!length) { /* an empty string, before 6.16 */
+		s->spare.bytes[0] = 0;
+		length = 1;
+	}
 	length -= !whole; /* that NUL is the helper's */
 	if (a->index >= a->skip)
 		record_argument(s, length);

@@ -47,7 +47,7 @@ def run(policy: Path | None, state_dir: Path, sensor_kind: str, node: str) -> No
         kind, facts = host.survey(sensor_kind)
         host.check_preemption(kind, facts)
         with closing(_open_store(state_dir)) as store, sensor.load(kind, facts, pinned) as loaded:
-            asyncio.run(Daemon(loaded, pinned, store, node, policy, protected).run(first, watch))
+            asyncio.run(Daemon(loaded, pinned, store, node, watch, protected).run(first))
 
 
 def unload() -> str:
@@ -84,12 +84,12 @@ class Daemon:
         pinned: pins.Pins,
         store: Store,
         node: str,
-        policy_file: Path | None,
+        watch: Watch,
         protected: Protected,
     ) -> None:
         self.store = store
         self._sensor, self._pins, self._node = loaded, pinned, node
-        self._policy_file, self._protected = policy_file, protected
+        self._watch, self._protected = watch, protected
         self._policy_error = ""
         self._reloading = asyncio.Lock()
         self._registry = Registry(loaded, pinned.notes)
@@ -99,7 +99,7 @@ class Daemon:
         self._reviews = Reviews(self._registry, self._recorder.append)
         self._version = version("ebpf-agent")
 
-    async def run(self, policy: Policy, watch: Watch) -> None:
+    async def run(self, policy: Policy) -> None:
         self._reviews.configure(policy.deciders)  # for the records that have been waiting
         await self._install(policy)
         self._pins.replace_links(self._sensor.attach())
@@ -111,7 +111,7 @@ class Daemon:
             loop.add_signal_handler(signal.SIGHUP, lambda: group.create_task(self._try_reload()))
             loop.add_signal_handler(signal.SIGTERM, stop.set)
             loop.add_signal_handler(signal.SIGINT, stop.set)
-            chores = [self._recorder.run(), self._sweep_for_ever(), self._follow(watch)]
+            chores = [self._recorder.run(), self._sweep_for_ever(), self._follow()]
             tasks = [group.create_task(chore) for chore in chores]
             async with serve(self, paths.RUN_DIR):
                 log.info("enforcing policy %s with the %s sensor", policy.digest, self._sensor.kind)
@@ -127,8 +127,9 @@ class Daemon:
 
     async def reload(self) -> Status:
         async with self._reloading:
+            self._watch.loading()
             try:
-                policy = await asyncio.to_thread(load, self._policy_file, protect=self._protected)
+                policy = await asyncio.to_thread(load, self._watch.path, protect=self._protected)
                 await self._install(policy)
             except Error as error:
                 if str(error) != self._policy_error:
@@ -156,8 +157,8 @@ class Daemon:
         with suppress(Error):  # reload() has said why
             await self.reload()
 
-    async def _follow(self, watch: Watch) -> None:
-        async for _ in watch.changes():
+    async def _follow(self) -> None:
+        async for _ in self._watch.changes():
             await self._try_reload()
 
     # Agents
@@ -256,7 +257,7 @@ class Daemon:
             enforcing=True,  # the API opens only once the canary has been refused
             node=self._node,
             policy=current.digest,
-            policy_file=str(self._policy_file) if self._policy_file else None,
+            policy_file=str(self._watch.path) if self._watch.path else None,
             policy_error=self._policy_error,
             profiles=len(current.profiles),
             rules=len(current.rules),

@@ -55,7 +55,7 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, then the arguments
 
 
 class _MapOptions(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("unused", c_uint32 * 4), ("flags", c_uint32))
+    _fields_ = (("size", c_size_t), ("unused", c_uint32 * 5), ("flags", c_uint32))
 
 
 class _RunOptions(ctypes.Structure):

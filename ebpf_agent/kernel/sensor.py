@@ -60,17 +60,21 @@ class Sensor:
         return links
 
     def _prove(self) -> None:
-        """A tag that names no agent may open nothing."""
-        pidfd = os.pidfd_open(os.getpid())
-        self.set_tag(pidfd, abi.Tag(instance=0xFFFFFFFF))
-        try:
-            os.close(os.open("/", os.O_RDONLY))
-        except PermissionError:
-            return
-        finally:
-            self.maps["tags"].discard(c_int(pidfd))
-            os.close(pidfd)
-        raise Error(f"the {self.kind} sensor is attached, but let its canary through")
+        """A process whose tag names no agent may open nothing."""
+        ready, go = os.pipe()
+        if not (canary := os.fork()):
+            try:
+                os.close(go)
+                os.read(ready, 1)
+                os.open("/", os.O_RDONLY)
+            except PermissionError:
+                os._exit(0)
+            finally:
+                os._exit(1)
+        with libbpf.Handle(ready), libbpf.Handle(go), libbpf.Handle(os.pidfd_open(canary)) as pidfd:
+            self.set_tag(pidfd.fd, abi.Tag(instance=0xFFFFFFFF))
+        if os.waitpid(canary, 0)[1]:
+            raise Error(f"the {self.kind} sensor is attached, but let its canary through")
 
     def skipped_hooks(self) -> int:
         return sum(program.misses() for program in self._programs.programs.values())

@@ -9,11 +9,14 @@ _INTERVAL = 0.5  # seconds
 
 
 class Watch:
-    """Watches the file, and the mounts, which give files the names that rules are spelled for.
-    Make it before the first load, so that no change falls in between."""
+    """Watches the file, and the mounts, which give files the names that rules are spelled for."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path
+        self.path = path
+        self.loading()
+
+    def loading(self) -> None:
+        """Call it before each load, so that no change falls in between."""
         self._loaded = self._stamp()
 
     async def changes(self) -> AsyncIterator[None]:
@@ -27,12 +30,12 @@ class Watch:
                 before, seen = seen, self._stamp()
                 remounted |= bool(poller.poll(0))
                 if seen == before and (seen != self._loaded or remounted):
-                    self._loaded, remounted = seen, False
+                    remounted = False
                     yield
 
     def _stamp(self) -> tuple[int, ...]:
         try:
-            status = self._path.stat() if self._path else None
+            status = self.path.stat() if self.path else None
         except OSError:
             return ()
         return (status.st_ino, status.st_ctime_ns, status.st_size) if status else ()
