@@ -13,7 +13,18 @@ OBJECTS = {
     "fmod_ret": ["sensor.bpf.c", "-DFMOD_RET"],
     "survey": ["survey.bpf.c"],
 }
-CLANG = ["ziglang", "clang", "-target", "bpfel", "-mcpu=v3", "-O2", "-g", "-Wall", "-Werror"]
+CLANG = [
+    "ziglang",
+    "clang",
+    "-target",
+    "bpfel",
+    "-mcpu=v3",
+    "-O2",
+    "-g",
+    "-fno-eliminate-unused-debug-types",
+    "-Wall",
+    "-Werror",
+]
 
 
 class Compile(BuildHookInterface):
@@ -24,7 +35,9 @@ class Compile(BuildHookInterface):
         for name, source in OBJECTS.items():
             output = root / "ebpf_agent" / "kernel" / f"{name}.bpf.o"
             run(root / "bpf", *CLANG, "-fdebug-compilation-dir=.", "-c", *source, "-o", output)
-        outputs = [f"--{kind}_out={root}" for kind in ("python", "grpc_python", "mypy", "mypy_grpc")]
+        outputs = [
+            f"--{kind}_out={root}" for kind in ("python", "grpc_python", "mypy", "mypy_grpc")
+        ]
         protos = [path.relative_to(root / "proto") for path in root.glob("proto/**/*.proto")]
         run(root / "proto", "grpc_tools.protoc", "-I.", *outputs, *protos)
 

@@ -58,6 +58,29 @@ INLINE int is_private_entry(void)
 	       !__builtin_memcmp(name, "ns", 3) || !__builtin_memcmp(name, "map_files", 10);
 }
 
+/* The system's ps tries every environment, though it shows one only when asked to. */
+INLINE int is_ps(const struct tag *tag)
+{
+	const struct file *program = bpf_get_current_task_btf()->mm->exe_file;
+	char name[4] = {};
+
+	bpf_probe_read_kernel_str(name, sizeof name, program->f_path.dentry->d_name.name);
+	return !(tag->flags & TAG_TAINTED) && !__builtin_memcmp(name, "ps", 3);
+}
+
+INLINE int guard_unrecorded(struct tag *tag, enum op op)
+{
+	struct operation o;
+
+	if (!admit(&o, tag) || !begin(&o, op))
+		return -EACCES;
+	judge_unnamed(o.s, o.t, 0);
+	int refused = is_refused(o.s);
+
+	release(o.s);
+	return refused ? -EACCES : 0;
+}
+
 HOOK(ptrace_access_check)
 {
 	struct tag *tag = current_tag();
@@ -72,6 +95,8 @@ HOOK(ptrace_access_check)
 			return 0;
 	} else if (theirs || (mode & PTRACE_MODE_FSCREDS && !is_private_entry())) {
 		return 0;
+	} else if (is_ps(tag)) {
+		return guard_unrecorded(tag, OP_TRACE);
 	}
 	return guard_process(tag, OP_TRACE, ARG(0));
 }

@@ -70,7 +70,8 @@ def _own_files(state_dir: Path) -> Protected:
     code = [Path(__file__).parent, *([Path(sys.prefix)] if sys.prefix != sys.base_prefix else [])]
     return Protected(
         secret=(state_dir, pins.DIRECTORY),
-        read_only=(paths.RUN_DIR, Path("/etc/ebpf-agent"), *code),
+        read_only=(paths.RUN_DIR, Path("/etc/ebpf-agent")),
+        code=tuple(code),
         admin_socket=paths.API_SOCKET,
     )
 

@@ -40,6 +40,7 @@ class Rule(Struct, frozen=True):
     callers: Callers = Callers.ALL
     programs: tuple[Glob, ...] = ()
     spares_own: bool = False  # it skips the sockets of servers that run inside the agent
+    seeks_links: bool = True  # if it refuses files, their other hard links are looked for
 
 
 class Layer(Struct, frozen=True):
@@ -68,3 +69,4 @@ class Protected(Struct, frozen=True):
     secret: tuple[Path, ...] = (Path("/var/lib/ebpf-agent"), Path("/sys/fs/bpf/ebpf-agent"))
     read_only: tuple[Path, ...] = (Path("/run/ebpf-agent"), Path("/etc/ebpf-agent"))
     admin_socket: Path = Path("/run/ebpf-agent/api.sock")
+    code: tuple[Path, ...] = ()  # read-only too, but too big to search for hard links at each load

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ebpf_agent.abi import Action, Op
 from ebpf_agent.policy import globs
 from ebpf_agent.policy.model import Layer, Protected, Rule, RuleInfo
@@ -14,6 +16,7 @@ def layer(protect: Protected) -> Layer:
     memory = [Path("/dev/mem"), Path("/dev/kmem"), Path("/dev/port"), Path("/proc/kcore")]
     controls = [Path("/proc/sysrq-trigger"), Path("/sys/kernel/debug")]
     both = Op.READ, Op.WRITE
+    code = _deny("no-daemon-code", "An agent may not change the daemon.", [Op.WRITE], protect.code)
     rules = (
         _deny(
             "no-admin-api",
@@ -28,6 +31,7 @@ def layer(protect: Protected) -> Layer:
             [Op.WRITE],
             protect.read_only,
         ),
+        replace(code, seeks_links=False),
         _deny("no-kernel-memory", "The kernel's memory is not for agents.", both, memory),
         _deny("no-kernel-controls", "An agent may not steer the kernel.", [Op.WRITE], controls),
     )

@@ -1,9 +1,11 @@
 """One daemon serves all the tests of a guest."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -75,3 +77,30 @@ def probe():
 
     yield build
     shutil.rmtree(built)
+
+
+API_USER = """
+import json, os, sys
+from ebpf_agent.api import client
+from ebpf_agent.api.enrol_client import enrol
+from ebpf_agent.errors import Error
+os.setuid(int(sys.argv[1]))
+for call in sys.argv[2:]:
+    try:
+        with (client.connect() if "api." in call else open("/dev/null")) as api:
+            answer = eval(call)
+    except Error as error:
+        answer = type(error).__name__
+    print(json.dumps(answer))
+"""
+
+
+@pytest.fixture
+def as_user():
+    """Evaluates expressions that use `api` in a new interpreter, since gRPC can't be forked."""
+
+    def evaluate(uid, *calls):
+        output = subprocess.check_output([sys.executable, "-c", API_USER, str(uid), *calls])
+        return list(map(json.loads, output.splitlines()))
+
+    return evaluate

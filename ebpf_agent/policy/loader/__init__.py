@@ -71,4 +71,5 @@ def _absolute(protect: Protected, policy: Path | None) -> Protected:
         tuple(map(absolute, protect.secret)),
         tuple(map(absolute, [*protect.read_only, *filter(None, [policy])])),
         absolute(protect.admin_socket),
+        tuple(map(absolute, protect.code)),
     )

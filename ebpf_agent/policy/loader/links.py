@@ -20,7 +20,8 @@ def find_links(
     patterns = {
         parts
         for rule in rules
-        if rule.info.action >= Action.DENY and {Op.READ, Op.WRITE}.intersection(rule.ops)
+        if rule.seeks_links and rule.info.action >= Action.DENY
+        if {Op.READ, Op.WRITE}.intersection(rule.ops)
         for glob in rule.paths
         if glob.base is not Base.WORKSPACE and not glob.floating
         for parts in speller.real(glob)
