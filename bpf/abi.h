@@ -19,6 +19,10 @@ enum limit {
 	MAX_CONDITIONS = 2048,
 	MAX_CELLS = 1 << 21,
 	MAX_OPS = 16,
+	MAX_HOST = 256, /* a name's bytes with its NUL */
+	MAX_HOSTS_PER_ADDRESS = 4,
+	MAX_RESOLVERS = 4,
+	MAX_SUFFIXES = 8,
 	NO_RULE = MAX_RULES - 1, /* the implicit default: allows, and comes after every rule */
 };
 
@@ -30,6 +34,7 @@ enum op {
 	OP_LISTEN,
 	OP_UNIX_CONNECT,
 	OP_UNIX_LISTEN,
+	OP_LOOKUP, /* a DNS query */
 	/* No rule matches these: a layer's default decides. */
 	OP_RAW_SOCKET, /* one whose peers the hooks can't see */
 	OP_TRACE,
@@ -62,13 +67,18 @@ enum callers {
 	CALLERS_UNLISTED, /* except_program */
 };
 
+enum rule_flag {
+	RULE_SPARES_OWN = 1, /* it skips Unix sockets on which the agent or a sub-agent listens */
+	RULE_UNRECORDED = 2, /* it only steers libc, so what it refuses is no violation */
+};
+
 struct rule {
 	u16 ops;       /* a bit for each enum op that it matches */
 	u16 condition; /* below MAX_CONDITIONS; its own, if it has callers or args */
 	u8 action;
 	u8 callers;
 	u8 args;       /* how many argument globs must match */
-	u8 spares_own; /* it skips Unix sockets on which the agent or a sub-agent listens */
+	u8 flags;
 };
 
 /* Within a layer the matching rule with the lowest number wins, so a default is a rule without
@@ -77,6 +87,7 @@ struct profile {
 	u8 mode;
 	u8 layers;  /* 0 for a number that no profile has */
 	u16 record; /* a bit for each enum op that is logged when allowed */
+	u32 watches_hosts; /* its lookups, and the names in its connections, are read */
 	u16 defaults[MAX_LAYERS][MAX_OPS];
 	u8 layer_of[MAX_RULES]; /* 1 + the layer that holds a rule; 0 if none does */
 };
@@ -102,7 +113,7 @@ enum cell {
 
 /* A path is fed as "/a/b/\0", and the root as "/\0". An abstract socket is fed as "@name\0", with
  * '@' for each NUL within it. An address is fed as 4 or 6, then its bytes, and a port as two bytes,
- * high first. An argument is fed with its closing NUL. Lists hold rule numbers, except as noted. */
+ * high first. An argument is fed with its closing NUL, and so is a host, in lower case and with no final dot. Lists hold rule numbers, except as noted. */
 enum automaton {
 	AUTOMATON_ANCHORED,  /* paths */
 	AUTOMATON_FLOATING,  /* paths whose pattern starts with "**", apart to avoid a product */
@@ -111,6 +122,12 @@ enum automaton {
 	AUTOMATON_PORT,	     /* a port and then an address */
 	AUTOMATON_CALLER,    /* the calling program's path; lists hold conditions */
 	AUTOMATON_ARGUMENT,  /* lists hold condition << 8 | the glob's position, from 0 */
+	AUTOMATON_HOST,	     /* a host, for rules without ports */
+	AUTOMATON_HOST_PORT, /* a port and then a host */
+	AUTOMATON_LOOKUP,    /* a host, for OP_LOOKUP */
+	/* Whatever these emit says that the subject is a declared proxy. */
+	AUTOMATON_PROXY,      /* a port, then an address or a host: no host starts with 4 or 6 */
+	AUTOMATON_PROXY_NAME, /* a host */
 	AUTOMATON_COUNT,
 };
 
@@ -174,6 +191,53 @@ struct member {
 	u64 birth;
 };
 
+/* ---- Hosts ---- */
+
+/* In network order, with IPv4 as ::ffff:a.b.c.d. */
+struct address {
+	u32 words[4];
+};
+
+/* The rest is zeros. */
+struct host_name {
+	u8 bytes[MAX_HOST];
+};
+
+/* What /etc/resolv.conf says in one view. */
+struct resolvers {
+	u32 count;
+	u32 suffix_count;
+	struct address addresses[MAX_RESOLVERS];
+	struct host_name suffixes[MAX_SUFFIXES];
+};
+
+struct address_key {
+	u32 scope;   /* a view, for its /etc/hosts; a root instance, for the answers that it got */
+	u32 network; /* for an answer, the inode number of the namespace in which it came */
+	struct address address;
+};
+
+struct host_names {
+	u32 count; /* ever added; the newest replaces the oldest */
+	struct host_name names[MAX_HOSTS_PER_ADDRESS];
+};
+
+enum route {
+	ROUTE_DIRECT,
+	ROUTE_PROXY,
+	ROUTE_RESOLVER,
+};
+
+/* Where one of a watched agent's sockets leads, by its cookie. Through a proxy, that is where its
+ * last request went. */
+struct destination {
+	struct address address;
+	u16 port;
+	u8 has_address;
+	u8 route;
+	struct host_name host;
+};
+
 /* ---- Events ---- */
 
 enum event_flag {
@@ -183,6 +247,8 @@ enum event_flag {
 	EVENT_SECOND_NAME =
 		8,	    /* a rename or link that would take the file out of the rule's reach */
 	EVENT_ADDRESS = 16, /* the target is a port and an address, as fed to the automata */
+	EVENT_HOST = 32, /* a host stands in place of the args; the target may lack its address */
+	EVENT_PACKET = 64, /* seen on the wire, so killing and hanging up are left to the daemon */
 };
 
 /* Followed by args (each with its NUL), target, program and cwd. */

@@ -26,7 +26,7 @@ INLINE int conditions_hold(struct scratch *s, const struct rule *rule)
 {
 	u32 needed = (rule->callers ? FACT_CALLER : 0) | (rule->args ? FACT_ARGS : 0);
 
-	if (rule->spares_own && s->own_server)
+	if (rule->flags & RULE_SPARES_OWN && s->own_server)
 		return 0;
 	if (!needed)
 		return 1;

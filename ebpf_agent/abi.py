@@ -14,6 +14,10 @@ MAX_RULES = 8192
 MAX_CONDITIONS = 2048
 MAX_CELLS = 1 << 21
 MAX_OPS = 16
+MAX_HOST = 256
+MAX_HOSTS_PER_ADDRESS = 4
+MAX_RESOLVERS = 4
+MAX_SUFFIXES = 8
 NO_RULE = MAX_RULES - 1
 
 
@@ -25,11 +29,12 @@ class Op(IntEnum):
     LISTEN = 4
     UNIX_CONNECT = 5
     UNIX_LISTEN = 6
-    RAW_SOCKET = 7
-    TRACE = 8
-    SIGNAL = 9
-    MOUNT = 10
-    KERNEL = 11
+    LOOKUP = 7
+    RAW_SOCKET = 8
+    TRACE = 9
+    SIGNAL = 10
+    MOUNT = 11
+    KERNEL = 12
 
 
 class Action(IntEnum):
@@ -70,7 +75,23 @@ class Automaton(IntEnum):
     PORT = 4
     CALLER = 5
     ARGUMENT = 6
-    COUNT = 7
+    HOST = 7
+    HOST_PORT = 8
+    LOOKUP = 9
+    PROXY = 10
+    PROXY_NAME = 11
+    COUNT = 12
+
+
+class RuleFlag(IntFlag):
+    SPARES_OWN = 1
+    UNRECORDED = 2
+
+
+class Route(IntEnum):
+    DIRECT = 0
+    PROXY = 1
+    RESOLVER = 2
 
 
 class TagFlag(IntFlag):
@@ -85,6 +106,8 @@ class EventFlag(IntFlag):
     TRUNCATED = 4
     SECOND_NAME = 8
     ADDRESS = 16
+    HOST = 32
+    PACKET = 64
 
 
 class Rule(Structure):
@@ -94,7 +117,7 @@ class Rule(Structure):
         ("action", c_uint8),
         ("callers", c_uint8),
         ("args", c_uint8),
-        ("spares_own", c_uint8),
+        ("flags", c_uint8),
     )
 
 
@@ -103,6 +126,7 @@ class Profile(Structure):
         ("mode", c_uint8),
         ("layers", c_uint8),
         ("record", c_uint16),
+        ("watches_hosts", c_uint32),
         ("defaults", c_uint16 * MAX_OPS * MAX_LAYERS),
         ("layer_of", c_uint8 * MAX_RULES),
     )
@@ -167,6 +191,48 @@ class Member(Structure):
         ("instance", c_uint32),
         ("pid", c_uint32),
         ("birth", c_uint64),
+    )
+
+
+class Address(Structure):
+    _fields_ = (("words", c_uint32 * 4),)
+
+
+class HostName(Structure):
+    _fields_ = (("bytes", c_uint8 * MAX_HOST),)
+
+
+class Resolvers(Structure):
+    _fields_ = (
+        ("count", c_uint32),
+        ("suffix_count", c_uint32),
+        ("addresses", Address * MAX_RESOLVERS),
+        ("suffixes", HostName * MAX_SUFFIXES),
+    )
+
+
+class AddressKey(Structure):
+    _fields_ = (
+        ("scope", c_uint32),
+        ("network", c_uint32),
+        ("address", Address),
+    )
+
+
+class HostNames(Structure):
+    _fields_ = (
+        ("count", c_uint32),
+        ("names", HostName * MAX_HOSTS_PER_ADDRESS),
+    )
+
+
+class Destination(Structure):
+    _fields_ = (
+        ("address", Address),
+        ("port", c_uint16),
+        ("has_address", c_uint8),
+        ("route", c_uint8),
+        ("host", HostName),
     )
 
 
