@@ -77,7 +77,7 @@ struct rule {
 	u16 condition; /* below MAX_CONDITIONS; its own, if it has callers or args */
 	u8 action;
 	u8 callers;
-	u8 args;       /* how many argument globs must match */
+	u8 args; /* how many argument globs must match */
 	u8 flags;
 };
 
@@ -85,8 +85,8 @@ struct rule {
  * patterns, numbered after its layer's other rules. */
 struct profile {
 	u8 mode;
-	u8 layers;  /* 0 for a number that no profile has */
-	u16 record; /* a bit for each enum op that is logged when allowed */
+	u8 layers;	   /* 0 for a number that no profile has */
+	u16 record;	   /* a bit for each enum op that is logged when allowed */
 	u32 watches_hosts; /* its lookups, and the names in its connections, are read */
 	u16 defaults[MAX_LAYERS][MAX_OPS];
 	u8 layer_of[MAX_RULES]; /* 1 + the layer that holds a rule; 0 if none does */
@@ -113,7 +113,8 @@ enum cell {
 
 /* A path is fed as "/a/b/\0", and the root as "/\0". An abstract socket is fed as "@name\0", with
  * '@' for each NUL within it. An address is fed as 4 or 6, then its bytes, and a port as two bytes,
- * high first. An argument is fed with its closing NUL, and so is a host, in lower case and with no final dot. Lists hold rule numbers, except as noted. */
+ * high first. An argument is fed with its closing NUL, and so is a host, in lower case and with no
+ * final dot. Lists hold rule numbers, except as noted. */
 enum automaton {
 	AUTOMATON_ANCHORED,  /* paths */
 	AUTOMATON_FLOATING,  /* paths whose pattern starts with "**", apart to avoid a product */
@@ -247,7 +248,7 @@ enum event_flag {
 	EVENT_SECOND_NAME =
 		8,	    /* a rename or link that would take the file out of the rule's reach */
 	EVENT_ADDRESS = 16, /* the target is a port and an address, as fed to the automata */
-	EVENT_HOST = 32, /* a host stands in place of the args; the target may lack its address */
+	EVENT_HOST = 32,   /* a host stands in place of the args; the target may lack its address */
 	EVENT_PACKET = 64, /* seen on the wire, so killing and hanging up are left to the daemon */
 };
 

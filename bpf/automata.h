@@ -107,10 +107,21 @@ struct comparing {
 	const struct text *workspace;
 };
 
+/* The bytes of a word that lie within `length`, when the word starts at byte `at`. */
+INLINE u64 word_within(const void *bytes, u32 at, u32 length)
+{
+	u64 word = *(const u64 *)bytes;
+
+	return length - at < 8 ? word & ((1ull << (length - at) * 8) - 1) : word;
+}
+
 static enum step compare_step(u32 index, struct comparing *c)
 {
-	c->s->differs = c->name->bytes[below(c->name->start + index, MAX_PATH)] !=
-			(u8)c->workspace->bytes[below(index, MAX_PATH)];
+	u32 at = index * 8, length = c->s->compared;
+	const void *ours = &c->name->bytes[below(c->name->start + at, MAX_PATH)];
+	const void *theirs = &c->workspace->bytes[below(index, MAX_PATH / 8) * 8];
+
+	c->s->differs = word_within(ours, at, length) != word_within(theirs, at, length);
 	return again_if(!c->s->differs);
 }
 
@@ -130,7 +141,8 @@ GLOBAL int scan_workspace(struct scratch *s, const struct tables *t, struct matc
 	u32 length = length_of(name), prefix = comparing.workspace->length;
 
 	s->differs = 0;
-	bpf_loop(length < prefix ? length : prefix, compare_step, &comparing, 0);
+	s->compared = length < prefix ? length : prefix;
+	bpf_loop((s->compared + 7) / 8, compare_step, &comparing, 0);
 	if (s->differs)
 		return 0;
 	if (length < prefix)

@@ -1,4 +1,5 @@
 /* Reads, and the writes that concern one name. */
+#include "directories.h"
 #include "operation.h"
 
 #define FMODE_READ 0x1
@@ -9,40 +10,20 @@
 
 /* Judges an operation on a file. `inode` is given if the operation reaches the file itself, and
  * not just this name for it. */
-INLINE int decide_file(struct operation *o, enum op op, u64 vfsmount, struct dentry *dentry,
-		       struct inode *inode, u64 print)
+INLINE int decide_file(struct operation *o, enum op op, const struct vfsmount *vfsmount,
+		       const struct dentry *dentry, const struct inode *inode, u64 layout,
+		       u64 print)
 {
-	if (vfsmount && is_internal(vfsmount))
+	if (vfsmount && is_internal(address_of(vfsmount)))
 		return 0;
 	if (!begin(o, op))
 		return -EACCES;
 	if (inode)
 		consider_links(o->s, inode);
-	judge_path(o->s, o->t, resolve(o->s, &o->s->target, vfsmount, address_of(dentry)));
+	locate(o->s, o->t, layout, vfsmount, dentry);
+	judge(o->s, o->t);
+	judge_links(o->s, o->t);
 	return finish(o, print);
-}
-
-/* Stands for this file under this name, until a rename, mount, rmdir or reload could change what
- * that means. 0 while one is under way. */
-INLINE u64 open_print(const struct operation *o, const struct file *file)
-{
-	const struct counters *count = slot_of(&counters, 0);
-	const struct dentry *dentry = file->f_path.dentry;
-	const struct inode *inode = file->f_inode;
-	u32 renames, mounts;
-
-	if (!count || bpf_probe_read_kernel(&renames, sizeof renames, (void *)host.rename_lock) ||
-	    bpf_probe_read_kernel(&mounts, sizeof mounts, (void *)host.mount_lock) ||
-	    (renames | mounts) & 1)
-		return 0;
-	u64 print = mix(operation_print(o), (u64)renames << 32 | mounts);
-
-	print = mix(print, address_of(file->f_path.mnt) + count->removals);
-	print = mix(print, address_of(dentry));
-	print = mix(print, address_of(dentry->d_parent));
-	print = mix(print, (u64)dentry->d_name.len << 32 | dentry->d_name.hash);
-	print = mix(print, inode->i_ino);
-	return mix(print, (u64)inode->i_generation << 32 | inode->i_nlink);
 }
 
 HOOK(file_open)
@@ -55,30 +36,33 @@ HOOK(file_open)
 		return 0;
 	if (!admit(&o, tag))
 		return -EACCES;
-	struct inode *inode = file->f_inode;
+	const struct vfsmount *vfsmount = file->f_path.mnt;
+	const struct dentry *dentry = file->f_path.dentry;
+	const struct inode *inode = file->f_inode;
 	u32 mode = file->f_mode, flags = file->f_flags;
+
 	/* Before 6.5, an overlay opens its layer's file under the overlay's own path. */
-	if (flags & O_EXEC || address_of(inode) != address_of(file->f_path.dentry->d_inode))
+	if (flags & O_EXEC || address_of(inode) != address_of(dentry->d_inode))
 		return 0;
 	if ((inode->i_mode & S_IFMT) == S_IFBLK && GUARD(tag, OP_KERNEL, "block device"))
 		return -EACCES;
-	u64 print = open_print(&o, file);
+	u64 layout = layout_print();
+	u64 print =
+		mix_entry(mix(operation_print(&o), layout), address_of(vfsmount), dentry, inode);
 	/* A file that this call created was judged by path_mknod. */
 	int writes = (mode & FMODE_WRITE || flags & O_TRUNC) && !(mode & FMODE_CREATED);
 
 #pragma nounroll
 	for (u32 op = OP_WRITE; op >= OP_READ; op--) {
-		u64 own = print ? print + op : 0;
+		u64 own = layout ? print + op : 0;
 
 		if ((op == OP_WRITE ? writes : mode & FMODE_READ) && !is_quiet(own) &&
-		    decide_file(&o, op, address_of(file->f_path.mnt), file->f_path.dentry, inode,
-				own))
+		    decide_file(&o, op, vfsmount, dentry, inode, layout, own))
 			return -EACCES;
 	}
 	return 0;
 }
 
-/* A removed directory's memory and inode number may be reused for another. */
 SEC("fexit/vfs_rmdir") int after_rmdir(u64 *ctx)
 {
 	struct counters *count = slot_of(&counters, 0);
@@ -95,7 +79,8 @@ INLINE int decide_write(struct vfsmount *vfsmount, struct dentry *dentry, struct
 
 	if (!tag)
 		return 0;
-	if (!admit(&o, tag) || decide_file(&o, OP_WRITE, address_of(vfsmount), dentry, inode, 0))
+	if (!admit(&o, tag) ||
+	    decide_file(&o, OP_WRITE, vfsmount, dentry, inode, layout_print(), 0))
 		return -EACCES;
 	return 0;
 }

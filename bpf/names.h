@@ -168,8 +168,10 @@ GLOBAL int prepend_path(struct scratch *s, struct name *name, u64 vfsmount, u64 
 	s->walk.mount = vfsmount ? mount_of(vfsmount) : 0;
 	s->walk.dentry = dentry;
 	s->walk.in_view = s->walk.resolved = 0;
-	if (enter_mount(&s->walk, name))
-		bpf_loop(MAX_WALK, walk_step, &naming, 0);
+	if (!enter_mount(&s->walk, name))
+		return 0;
+	s->walk.plain = s->walk.root != dentry;
+	bpf_loop(MAX_WALK, walk_step, &naming, 0);
 	return s->walk.resolved;
 }
 

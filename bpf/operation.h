@@ -72,11 +72,9 @@ INLINE int is_quiet(u64 print)
 static enum step mix_word(u32 index, struct judging *j)
 {
 	struct scratch *s = j->s;
-	u32 left = length_of(&s->target) - index * 8;
-	u64 word = *(u64 *)&s->target.bytes[below(s->target.start + index * 8, MAX_PATH)];
+	u64 word = word_within(&s->target.bytes[below(s->target.start + index * 8, MAX_PATH)],
+			       index * 8, length_of(&s->target));
 
-	if (left < 8)
-		word &= (1ull << left * 8) - 1;
 	s->print = mix(mix(s->print, (u32)word), word >> 32);
 	return AGAIN;
 }

@@ -6,6 +6,8 @@
 enum {
 	MAX_MATCHES = 128,
 	MAX_REVIEWS = 16,
+	KNOWN_DIRECTORIES = 64,
+	DIRECTORY_LISTS = 6,
 	PATH_AUTOMATA = AUTOMATON_WORKSPACE + 1,
 };
 
@@ -39,8 +41,18 @@ struct walk {
 	u32 view;
 	u32 in_view;
 	u32 resolved;
-	u32 pad;
+	u32 plain;   /* the name ends in the file's own entry, and not in a mount point's */
 	u8 head[64]; /* the start of a struct dentry */
+};
+
+/* A directory's path, and what the automata made of it. */
+struct directory {
+	u64 print;
+	u32 length;
+	u32 count;
+	u32 states[AUTOMATON_FLOATING + 1];
+	u32 lists[DIRECTORY_LISTS];
+	u8 path[256];
 };
 
 struct verdict {
@@ -113,7 +125,7 @@ struct scratch {
 	u32 own_server;
 	u32 alias;   /* s->second is judged, as another link to the file, and gets no default */
 	u32 invoked; /* s->second is judged too, by restrictive rules only */
-	u32 differs;
+	u32 compared, differs;
 	struct outcome outcome, before;
 	struct walk walk;
 	struct arguments arguments;
@@ -121,6 +133,7 @@ struct scratch {
 	struct matches matches, spare_matches;
 	struct tidying tidying;
 	struct name target, second, spare;
+	struct directory directories[KNOWN_DIRECTORIES];
 	u64 listed[MAX_CONDITIONS];   /* `began`, if the condition lists the caller */
 	u64 progress[MAX_CONDITIONS]; /* clock at the last match << 8 | globs matched */
 	struct event event;

@@ -242,6 +242,13 @@ INLINE void consider_links(struct scratch *s, const struct inode *inode)
 	}
 }
 
+INLINE void judge_links(struct scratch *s, const struct tables *t)
+{
+	for (u32 index = 0; s->link.inode && index < MAX_LINK_NAMES; index++)
+		if (!judge_link(s, t, index))
+			break;
+}
+
 /* Judges s->op on s->target. For an exec, s->second is the path that was invoked. */
 INLINE void judge_path(struct scratch *s, const struct tables *t, int resolved)
 {
@@ -261,7 +268,5 @@ INLINE void judge_path(struct scratch *s, const struct tables *t, int resolved)
 		judge(s, t);
 		s->invoked = 0;
 	}
-	for (u32 index = 0; s->link.inode && index < MAX_LINK_NAMES; index++)
-		if (!judge_link(s, t, index))
-			break;
+	judge_links(s, t);
 }
