@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ebpf_agent.cli.output import count, print_json, print_lines
+from ebpf_agent.cli.output import complain, count, print_json, print_lines
 from ebpf_agent.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,7 +23,11 @@ _PATH = click.Path(path_type=Path, readable=False)
 @click.argument("file", type=_PATH)
 def validate(file: Path) -> None:
     """Check that a policy file would load."""
+    from ebpf_agent.policy import advice
+
     policy, _ = _compile(file)
+    for warning in advice.warnings(policy):
+        complain(warning)
     files = [rule.info.file for layer in policy.layers.values() for rule in layer.rules]
     rules = count(files.count(str(file)), "rule")
     profiles = ", ".join(sorted(policy.profiles))
@@ -54,7 +58,8 @@ def check(
 ) -> None:
     """Give the verdict on one operation: exit 0 if it goes ahead, and 1 if it is refused.
 
-    OP is exec, read, write, connect or listen. TARGET is a path, ADDRESS:PORT or @name.
+    OP is exec, read, write, connect or listen. TARGET is a path, ADDRESS:PORT or @name, or, for
+    connect, NAME:PORT, which is not looked up.
     Put -- before arguments of an exec that look like this command's own options.
     """
     from ebpf_agent.policy import walker

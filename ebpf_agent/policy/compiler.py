@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ebpf_agent import abi
 from ebpf_agent.abi import Action, Automaton, Op
-from ebpf_agent.policy import addresses, globs
+from ebpf_agent.policy import addresses, globs, hosts
 from ebpf_agent.policy.automaton import MAX_STATES, Pattern, TooComplexError, Trie
 from ebpf_agent.policy.cells import Cells
 from ebpf_agent.policy.model import Policy, Profile, Rule, RuleInfo
@@ -49,6 +49,8 @@ def compile_policy(policy: Policy, numbers: Mapping[str, int]) -> Compiled:
         for number, (rule, entry) in enumerate(zip(book.rules, entries, strict=True)):
             for automaton, pattern, value in _patterns(rule, number, entry.condition):
                 tries[automaton].add(pattern, value, number)
+        for automaton, subject in _proxy_subjects(policy.proxies):
+            tries[automaton].add([subject], value=1, rule=0)
         in_workspace = set().union(*tries[Automaton.WORKSPACE].emits.values())
         workspace_rules = cells.add_list(in_workspace) if in_workspace else 0
         starts = [
@@ -79,6 +81,7 @@ class _Rulebook:
 
     def profile(self, profile: Profile) -> abi.Profile:
         entry = abi.Profile(profile.mode, len(profile.layers), _bits(profile.record))
+        entry.watches_hosts = profile.watches_hosts
         for defaults in entry.defaults:
             defaults[:] = [abi.NO_RULE] * abi.MAX_OPS
         for index, (name, held) in enumerate(profile.layers.items()):
@@ -132,7 +135,7 @@ def _entries(rules: Iterable[Rule]) -> Iterator[abi.Rule]:
             action=rule.info.action,
             callers=rule.callers,
             args=len(rule.args),
-            spares_own=rule.spares_own,
+            flags=rule.flags,
         )
 
 
@@ -145,16 +148,36 @@ def _patterns(rule: Rule, number: int, condition: int) -> Iterator[tuple[Automat
         yield automaton, globs.path_pattern(glob.parts), number
     for name in rule.abstract_names:
         yield Automaton.ANCHORED, globs.text_pattern(name), number
-    networks = [addresses.pattern(network) for network in rule.networks]
-    for port in rule.ports:
-        for network in networks or [[]]:
-            yield Automaton.PORT, [port.to_bytes(2), *network], number
-    for network in () if rule.ports else networks:
-        yield Automaton.ADDRESS, network, number
+    for automaton, pattern in _peer_patterns(rule):
+        yield automaton, pattern, number
     for glob in rule.programs:
         yield Automaton.CALLER, globs.path_pattern(glob.parts), condition
     for position, argument in enumerate(rule.args):
         yield Automaton.ARGUMENT, globs.text_pattern(argument), condition << 8 | position
+
+
+def _peer_patterns(rule: Rule) -> Iterator[tuple[Automaton, Pattern]]:
+    networks = [addresses.pattern(network) for network in rule.networks]
+    names = [globs.text_pattern(host) for host in rule.hosts]
+    for port in (port.to_bytes(2) for port in rule.ports):
+        yield from ((Automaton.PORT, [port, *network]) for network in networks)
+        yield from ((Automaton.HOST_PORT, [port, *name]) for name in names)
+        if not (networks or names):
+            yield Automaton.PORT, [port]
+    if not rule.ports:
+        yield from ((Automaton.ADDRESS, network) for network in networks)
+        yield from ((Automaton.HOST, name) for name in names)
+    # A name that is refused on some ports may still be needed for others.
+    if Op.LOOKUP in rule.ops and not (rule.refuses and rule.ports):
+        every_name = [globs.text_pattern("*")] if rule.ports else []
+        yield from ((Automaton.LOOKUP, name) for name in names or every_name)
+
+
+def _proxy_subjects(proxies: Iterable[hosts.Endpoint]) -> Iterator[tuple[Automaton, bytes]]:
+    for peer, port in proxies:
+        yield Automaton.PROXY, port.to_bytes(2) + hosts.subject(peer)
+        if isinstance(peer, str):
+            yield Automaton.PROXY_NAME, hosts.subject(peer)
 
 
 def _bits(ops: Iterable[Op]) -> int:

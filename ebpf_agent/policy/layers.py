@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from ebpf_agent.abi import MAX_LAYERS, Action, Callers, Op
+from ebpf_agent.abi import MAX_LAYERS, Action, Callers, Op, RuleFlag
 from ebpf_agent.policy import addresses, protection, schema
 from ebpf_agent.policy.document import Document
 from ebpf_agent.policy.model import Layer, Profile, Rule, RuleInfo
@@ -43,7 +43,10 @@ def layer(name: str, source: schema.PolicyFile, document: Document) -> Layer:
 
 def spare_own_servers(stated: Layer) -> Layer:
     """Built-in socket rules are against handing work outside, which an agent's own server isn't."""
-    rules = (replace(rule, spares_own=Op.UNIX_CONNECT in rule.ops) for rule in stated.rules)
+    rules = (
+        replace(rule, flags=RuleFlag.SPARES_OWN) if Op.UNIX_CONNECT in rule.ops else rule
+        for rule in stated.rules
+    )
     return replace(stated, rules=tuple(rules))
 
 
@@ -66,7 +69,10 @@ def _rule(rule: schema.Rule, info: RuleInfo, profile: schema.Profile) -> Rule:
         )
     if rule.connect:
         networks = tuple(map(addresses.destination, peer.address))
-        return replace(common, ops=(Op.CONNECT,), networks=networks, ports=peer.port)
+        # A rule that opens a port to every peer is of no use unless their names resolve.
+        by_name = peer.host or not (networks or common.refuses)
+        ops = (Op.CONNECT, Op.LOOKUP) if by_name else (Op.CONNECT,)
+        return replace(common, ops=ops, networks=networks, hosts=peer.host, ports=peer.port)
     wildcards = addresses.wildcards(peer.address) if _covers_wildcards(rule, profile) else ()
     return replace(common, ops=(Op.LISTEN,), networks=(*peer.address, *wildcards), ports=peer.port)
 
@@ -84,16 +90,24 @@ def _defaults(name: str, profile: schema.Profile, document: Document) -> Iterato
         if (action := getattr(profile.default, key)) is not Action.ALLOW:
             line = document.line("profiles", name, "default", key)
             reason = f"No rule of the profile {name} allows this."
-            yield Rule(RuleInfo(f"default.{key}", name, action, reason, document.file, line), ops)
+            info = RuleInfo(f"default.{key}", name, action, reason, document.file, line)
+            refuses_lookups = Op.CONNECT in ops and action >= Action.DENY
+            yield Rule(info, (*ops, Op.LOOKUP) if refuses_lookups else ops)
 
 
 class Flattener:
     """Resolves `extends`, `without` and `record`."""
 
     def __init__(
-        self, written: Mapping[str, tuple[schema.Profile, Document]], layers: Mapping[str, Layer]
+        self,
+        written: Mapping[str, tuple[schema.Profile, Document]],
+        layers: Mapping[str, Layer],
+        *,
+        has_proxies: bool,
     ) -> None:
         self._written = written
+        self._layers = layers
+        self._has_proxies = has_proxies
         self._ids = {
             name: frozenset(rule.info.id for rule in layer.rules) for name, layer in layers.items()
         }
@@ -101,7 +115,19 @@ class Flattener:
 
     def profile(self, name: str) -> Profile:
         flat = self._flatten(name, ())
-        return replace(flat, layers={**flat.layers, protection.NAME: self._ids[protection.NAME]})
+        watches = any(self._needs_names(self._layers[key], ids) for key, ids in flat.layers.items())
+        guards = self._ids[protection.NAME].difference(() if watches else protection.NAME_GUARDS)
+        return replace(flat, layers={**flat.layers, protection.NAME: guards}, watches_hosts=watches)
+
+    def _needs_names(self, stated: Layer, held: frozenset[str]) -> bool:
+        rules = [rule for rule in stated.rules if rule.info.id in held]
+        if any(rule.hosts for rule in rules) or any(Op.LOOKUP in d.ops for d in stated.defaults):
+            return True
+        # Unless its requests are read, a proxy is a way round any restriction on peers.
+        return self._has_proxies and any(
+            Op.CONNECT in rule.ops and rule.info.action is not Action.ALLOW
+            for rule in (*rules, *stated.defaults)
+        )
 
     def _flatten(self, name: str, heirs: tuple[str, ...]) -> Profile:
         if name in self._done:

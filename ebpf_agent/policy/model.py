@@ -4,11 +4,14 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ebpf_agent.abi import Action, Callers, Mode, Op
+from ebpf_agent.abi import Action, Callers, Mode, Op, RuleFlag
 from ebpf_agent.errors import InputError
 from ebpf_agent.policy.addresses import Network
 from ebpf_agent.policy.globs import Glob
+from ebpf_agent.policy.hosts import Endpoint
 from ebpf_agent.policy.schema import Decider
+
+_NO_FLAGS = RuleFlag(0)
 
 
 class RuleInfo(Struct, frozen=True):
@@ -35,12 +38,17 @@ class Rule(Struct, frozen=True):
     paths: tuple[Glob, ...] = ()
     abstract_names: tuple[str, ...] = ()
     networks: tuple[Network, ...] = ()
+    hosts: tuple[str, ...] = ()
     ports: tuple[int, ...] = ()
     args: tuple[str, ...] = ()
     callers: Callers = Callers.ALL
     programs: tuple[Glob, ...] = ()
-    spares_own: bool = False  # it skips the sockets of servers that run inside the agent
+    flags: RuleFlag = _NO_FLAGS
     seeks_links: bool = True  # if it refuses files, their other hard links are looked for
+
+    @property
+    def refuses(self) -> bool:
+        return self.info.action >= Action.DENY
 
 
 class Layer(Struct, frozen=True):
@@ -52,6 +60,7 @@ class Profile(Struct, frozen=True):
     mode: Mode
     record: frozenset[Op]
     layers: dict[str, frozenset[str]]  # for each, the ids of the rules that `without` has left
+    watches_hosts: bool = False
 
 
 class Policy(Struct, frozen=True):
@@ -60,6 +69,7 @@ class Policy(Struct, frozen=True):
     profiles: dict[str, Profile]
     layers: dict[str, Layer]
     deciders: dict[str, Decider]
+    proxies: tuple[Endpoint, ...]
     links: dict[tuple[int, int], list[bytes]]  # protected names, by device and inode
 
 

@@ -5,11 +5,43 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ebpf_agent.abi import Action, Op
+from ebpf_agent.abi import Action, Op, RuleFlag
 from ebpf_agent.policy import globs
 from ebpf_agent.policy.model import Layer, Protected, Rule, RuleInfo
 
 NAME = "self-protection"
+
+
+def _deny(rule_id: str, reason: str, ops: Iterable[Op], paths: Iterable[Path] = ()) -> Rule:
+    trees = (globs.Glob(globs.Base.ROOT, (*globs.split(bytes(path)), "**")) for path in paths)
+    info = RuleInfo(rule_id, NAME, Action.DENY, reason, file="built-in", line=0)
+    return Rule(info, tuple(ops), paths=tuple(trees))
+
+
+def _in_run(*patterns: str) -> tuple[globs.Glob, ...]:
+    """Both directories are named, since a container's /var/run need not be a link."""
+    return tuple(globs.parse(f"{run}/{each}") for run in ("/run", "/var/run") for each in patterns)
+
+
+# Only for profiles that watch hosts: every name must come by DNS, or from a file that we trust.
+_NAME_GUARDS = (
+    replace(
+        _deny("no-resolver-sockets", "Names must be looked up by DNS.", [Op.UNIX_CONNECT]),
+        paths=_in_run("nscd/socket", "systemd/resolve/io.systemd.Resolve*", "avahi-daemon/socket"),
+        flags=RuleFlag.UNRECORDED,
+    ),
+    replace(
+        _deny("no-resolver-bus", "The system bus can look up names unseen.", [Op.UNIX_CONNECT]),
+        paths=_in_run("dbus/system_bus_socket"),
+    ),
+    _deny(
+        "no-resolver-changes",
+        "An agent may not choose what a host name means.",
+        [Op.WRITE],
+        [Path("/etc/resolv.conf"), Path("/etc/hosts")],
+    ),
+)
+NAME_GUARDS = frozenset(rule.info.id for rule in _NAME_GUARDS)
 
 
 def layer(protect: Protected) -> Layer:
@@ -34,6 +66,7 @@ def layer(protect: Protected) -> Layer:
         replace(code, seeks_links=False),
         _deny("no-kernel-memory", "The kernel's memory is not for agents.", both, memory),
         _deny("no-kernel-controls", "An agent may not steer the kernel.", [Op.WRITE], controls),
+        *_NAME_GUARDS,
     )
     defaults = (
         _deny("no-tracing", "An agent may trace only itself and its sub-agents.", [Op.TRACE]),
@@ -42,9 +75,3 @@ def layer(protect: Protected) -> Layer:
         _deny("no-kernel-changes", "An agent may not change the running kernel.", [Op.KERNEL]),
     )
     return Layer(rules, defaults)
-
-
-def _deny(rule_id: str, reason: str, ops: Iterable[Op], paths: Iterable[Path] = ()) -> Rule:
-    trees = (globs.Glob(globs.Base.ROOT, (*globs.split(bytes(path)), "**")) for path in paths)
-    info = RuleInfo(rule_id, NAME, Action.DENY, reason, file="built-in", line=0)
-    return Rule(info, tuple(ops), paths=tuple(trees))

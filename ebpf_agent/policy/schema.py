@@ -18,7 +18,7 @@ from pydantic import (
 
 from ebpf_agent.abi import Action, Mode, Op
 from ebpf_agent.durations import parse_duration
-from ebpf_agent.policy import addresses, globs
+from ebpf_agent.policy import addresses, globs, hosts
 from ebpf_agent.policy.document import Document
 
 T = TypeVar("T")
@@ -171,18 +171,17 @@ class File(_Section):
 
 
 class Peer(_Section):
-    later = ("host",)
-
     address: Some[Annotated[addresses.Network, _scalar(addresses.parse_network)]] = ()
+    host: Some[Annotated[str, _scalar(hosts.parse_glob)]] = ()
     port: Some[Annotated[int, _scalar(addresses.parse_port)]] = ()
     socket: Some[Annotated[globs.Glob | str, _scalar(_socket)]] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not (self.address or self.port or self.socket):
-            raise ValueError("expected address, port or socket")
-        if self.socket and (self.address or self.port):
-            raise _KeyFaultError("socket", "a socket has no address or port; write two rules")
+        if not (self.address or self.host or self.port or self.socket):
+            raise ValueError("expected address, port or socket, or, for connect, host")
+        if self.socket and (self.address or self.host or self.port):
+            raise _KeyFaultError("socket", "a socket has no address, host or port; write two rules")
         return self
 
 
@@ -209,6 +208,8 @@ class Rule(_Section):
         given = self.model_fields_set
         if len(given & {"exec", "file", "connect", "listen"}) != 1:
             raise ValueError("a rule needs exactly one of exec, file, connect and listen")
+        if self.listen and self.listen.host:
+            raise _KeyFaultError("listen", "a listener has no host; give its address or port")
         if self.id.startswith("default."):
             raise _KeyFaultError("id", "ids that start with 'default.' are kept for defaults")
         if self.by_program and self.except_program:
@@ -254,12 +255,13 @@ class Decider(_Section):
 
 
 class PolicyFile(_Section):
-    later = ("proxies", "agents", "ungoverned")
-    may_be_blank = ("profiles", "deciders")
+    later = ("agents", "ungoverned")
+    may_be_blank = ("profiles", "deciders", "proxies")
 
     version: Annotated[int, _scalar(_version)]
     profiles: dict[Name, Profile] = {}
     deciders: dict[Name, Decider] = {}
+    proxies: Many[Annotated[hosts.Endpoint, _scalar(hosts.parse_endpoint)]] = ()
 
 
 def validate(document: Document) -> PolicyFile:

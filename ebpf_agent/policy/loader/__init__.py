@@ -9,6 +9,7 @@ from ebpf_agent.abi import MAX_PROFILES
 from ebpf_agent.errors import InputError
 from ebpf_agent.policy import layers, protection, schema
 from ebpf_agent.policy.document import MAX_SIZE, Document
+from ebpf_agent.policy.hosts import Endpoint
 from ebpf_agent.policy.loader.links import find_links
 from ebpf_agent.policy.loader.mounts import Mounts
 from ebpf_agent.policy.loader.spellings import Speller, login_homes
@@ -25,9 +26,11 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
     written: dict[str, tuple[schema.Profile, Document]] = {}
     stated: dict[str, Layer] = {}
     deciders: dict[str, schema.Decider] = {}
+    proxies: tuple[Endpoint, ...] = ()
     for document in map(_read, [_BUILT_IN, path] if path else [_BUILT_IN]):
         source = schema.validate(document)
         deciders |= source.deciders
+        proxies += source.proxies
         for name, profile in source.profiles.items():
             if name in written or name == protection.NAME:
                 cause = f"{name!r} is a built-in profile; choose another name"
@@ -39,7 +42,7 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
             if document.file == str(_BUILT_IN):
                 stated[name] = layers.spare_own_servers(stated[name])
     stated[protection.NAME] = protection.layer(_absolute(protect, path))
-    flattener = layers.Flattener(written, stated)
+    flattener = layers.Flattener(written, stated, has_proxies=bool(proxies))
     profiles = {name: flattener.profile(name) for name in written}
 
     mounts = Mounts.read()
@@ -50,9 +53,9 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
     }
     rules = [rule for layer in stated.values() for rule in layer.rules]
     meaning = sorted((name, entry[0]) for name, entry in written.items()), sorted(deciders.items())
-    digest = hashlib.sha256(repr(meaning).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(repr((meaning, proxies)).encode()).hexdigest()[:12]
     links = find_links(rules, speller, mounts)
-    return Policy(str(path) if path else None, digest, profiles, spelled, deciders, links)
+    return Policy(str(path) if path else None, digest, profiles, spelled, deciders, proxies, links)
 
 
 def _read(path: Path) -> Document:

@@ -33,6 +33,19 @@ def test_validate(run, tmp_path):
     assert "policy.yaml:2: unknown key 'profile'; did you mean 'profiles'?" in result.output
 
 
+@pytest.mark.parametrize(("default", "warns"), [("allow", True), ("flag", True), ("deny", False)])
+def test_validate_warns_of_a_host_denial_that_is_not_complete(run, rules, default, warns):
+    rules("connect: {host: example.com}, action: deny", default=f"{{connect: {default}}}")
+    result = run("validate")
+    assert (result.exit_code, "policy.yaml:5: warning: " in result.stderr) == (0, warns)
+
+
+def test_check_judges_a_name(run, rules):
+    rules("connect: {host: example.com}, action: deny")
+    assert run("check", "connect", "Example.com:443").exit_code == 1
+    assert run("check", "connect", "example.org:443").exit_code == 0
+
+
 @pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
 def test_check_sees_through_links(run, tmp_path, link):
     link(tmp_path / "second", tmp_path / "key")
@@ -56,7 +69,8 @@ def test_a_flagged_operation_goes_ahead(run, tmp_path):
 @pytest.mark.parametrize(
     "words",
     [
-        "connect example.com:443",
+        "connect *.example.com:443",
+        "listen example.com:443",
         "connect 192.0.2.1",
         "read /a --jsno",
         "read /a --profile q",

@@ -97,7 +97,7 @@ def test_what_is_loaded(policy, tmp_path):
         ("deciders:", "---\ndeciders:", 12, "one YAML document"),
         ("action: deny", "action: ask", 10, "not supported"),
         ("action: deny", "action: deny\n        mark: a", 11, "not supported"),
-        ("port: [80]", "host: example.com", 9, "not supported"),
+        ("port: [80]", "host: example.com:80", 9, "holds a port"),
         ("deciders:", "ungoverned:", 11, "not supported"),
         ("    rules", "    run_by: {}\n    rules", 4, "not supported"),
         ("timeout", "tls", 12, "not supported"),

@@ -88,7 +88,7 @@ def test_the_last_layer_refuses_what_no_rule_can_match(rules):
 def test_only_the_baseline_spares_servers_of_the_agent(rules):
     compiled = rules("connect: {socket: /a}, action: deny").compiled
     pairs = zip(compiled.rules, compiled.entries, strict=True)
-    assert {info.id for info, entry in pairs if entry.spares_own} == {
+    assert {info.id for info, entry in pairs if entry.flags & abi.RuleFlag.SPARES_OWN} == {
         "no-container-runtimes",
         "no-service-managers",
         "no-terminal-multiplexers",
@@ -102,7 +102,7 @@ def test_record_is_inherited_unless_set(policy):
     """).policy.profiles
     assert profiles["b"].record == {Op.READ, Op.LISTEN, Op.UNIX_LISTEN}
     assert profiles["c"].record == set()
-    assert profiles["baseline"].record == {op for op in Op if op < Op.RAW_SOCKET} - {Op.READ}
+    assert profiles["baseline"].record == {op for op in Op if op < Op.LOOKUP} - {Op.READ}
 
 
 def test_a_thousand_ordinary_rules_fit(rules):
