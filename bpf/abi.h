@@ -202,7 +202,7 @@ struct address {
 /* The rest is zeros. */
 struct host_name {
 	u8 bytes[MAX_HOST];
-};
+} __attribute__((aligned(4)));
 
 /* What /etc/resolv.conf says in one view. */
 struct resolvers {
@@ -227,6 +227,7 @@ enum route {
 	ROUTE_DIRECT,
 	ROUTE_PROXY,
 	ROUTE_RESOLVER,
+	ROUTE_REFUSED, /* it sends nothing more, and waits for the daemon to hang up */
 };
 
 /* Where one of a watched agent's sockets leads, by its cookie. Through a proxy, that is where its
@@ -288,6 +289,7 @@ struct host {
 struct counters {
 	u64 events_lost;
 	u64 removals; /* of directories, after which a cached name may mean another place */
+	u64 answers;  /* that gave an address a new name */
 	/* The rest are the daemon's, kept here to outlast it. */
 	u64 last_instance;
 	u64 events_unstored;

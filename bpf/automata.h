@@ -2,9 +2,7 @@
 #pragma once
 #include "names.h"
 
-enum {
-	BYTES_PER_ROUND = 8
-};
+enum { BYTES_PER_ROUND = 8 };
 
 struct scanning {
 	struct matches *matches;

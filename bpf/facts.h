@@ -3,9 +3,7 @@
 #include "automata.h"
 #include "identity.h"
 
-enum {
-	MAX_ROUNDS = 1 << 23
-};
+enum { MAX_ROUNDS = 1 << 23 };
 
 struct judging {
 	struct scratch *s;
@@ -50,21 +48,29 @@ static enum step list_caller(u32 round, struct judging *j)
 	return AGAIN;
 }
 
-/* Returns whether the caller could be named. */
-GLOBAL int learn_caller(struct scratch *s, const struct tables *t)
+/* Finds the conditions that list the program in s->spare. Returns whether it found them all. */
+GLOBAL int match_caller(struct scratch *s, const struct tables *t)
 {
-	const struct tag *tag = current_tag();
-
-	if (!s || !t || !tag || !resolve_caller(s))
+	if (!s || !t)
 		return 0;
 	struct judging judging = {s, t};
 
-	s->trustworthy = !(tag->flags & TAG_TAINTED) && !s->spare.outside &&
-			 !bpf_get_current_task_btf()->ptrace;
 	clear_matches(&s->spare_matches);
 	scan(&s->spare_matches, t, &s->spare, t->starts[AUTOMATON_CALLER], s->spare.start);
 	for_each_item(s, list_caller, &judging);
 	return !s->spare_matches.overflowed;
+}
+
+/* Puts the calling program in s->spare. Returns whether it could be named. */
+INLINE int name_caller(struct scratch *s)
+{
+	const struct tag *tag = current_tag();
+
+	if (!tag || !resolve_caller(s))
+		return 0;
+	s->trustworthy = !(tag->flags & TAG_TAINTED) && !s->spare.outside &&
+			 !bpf_get_current_task_btf()->ptrace;
+	return 1;
 }
 
 INLINE u32 globs_matched(const struct scratch *s, u32 condition)

@@ -161,7 +161,22 @@ struct in6_addr {
 		u32 u6_addr32[4];
 	} in6_u;
 };
+typedef struct {
+	long long counter;
+} atomic64_t;
+struct net {
+	struct ns_common ns;
+};
+typedef struct {
+	struct net *net;
+} possible_net_t;
+struct __sk_buff {
+	u32 len;
+	u32 gso_size;
+};
 struct sock_common {
+	possible_net_t skc_net;
+	atomic64_t skc_cookie;
 	u32 skc_rcv_saddr;
 	u16 skc_num;
 	u16 skc_family;
@@ -169,6 +184,7 @@ struct sock_common {
 };
 struct sock {
 	struct sock_common __sk_common;
+	u16 sk_protocol;
 	struct socket *sk_socket;
 };
 struct socket {
@@ -201,16 +217,17 @@ struct bpf_iter__task {
 };
 #pragma clang attribute pop
 
-enum lockdown_reason {
-	LOCKDOWN_INTEGRITY_MAX
-};
+enum lockdown_reason { LOCKDOWN_INTEGRITY_MAX };
 
 #define HELPER(number, result, name, ...) static result (*const name)(__VA_ARGS__) = (void *)number
 HELPER(1, void *, bpf_map_lookup_elem, const void *map, const void *key);
 HELPER(2, long, bpf_map_update_elem, void *map, const void *key, const void *value, u64 flags);
+HELPER(3, long, bpf_map_delete_elem, void *map, const void *key);
 HELPER(8, u32, bpf_get_smp_processor_id, void);
 HELPER(14, u64, bpf_get_current_pid_tgid, void);
 HELPER(15, u64, bpf_get_current_uid_gid, void);
+HELPER(26, long, bpf_skb_load_bytes, const void *packet, u32 offset, void *to, u32 size);
+HELPER(46, u64, bpf_get_socket_cookie, const void *socket_or_packet);
 HELPER(109, long, bpf_send_signal, u32 signal);
 HELPER(112, long, bpf_probe_read_user, void *to, u32 size, u64 from);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);
@@ -228,13 +245,8 @@ HELPER(175, void *, bpf_task_pt_regs, struct task_struct *task);
 HELPER(179, long, bpf_kallsyms_lookup_name, const char *name, int size, int flags, u64 *address);
 HELPER(181, long, bpf_loop, u32 count, void *step, void *context, u64 flags);
 
-enum {
-	STORAGE_CREATE = 1
-};
-enum step {
-	AGAIN,
-	DONE
-}; /* what a bpf_loop callback returns */
+enum { STORAGE_CREATE = 1, ONLY_IF_ABSENT = 1 };
+enum step { AGAIN, DONE }; /* what a bpf_loop callback returns */
 
 #define OFFSET(type, field) __builtin_preserve_field_info(((type *)0)->field, 0)
 #define HAS_FIELD(type, field) __builtin_preserve_field_info(((type *)0)->field, 2)
@@ -277,14 +289,15 @@ INLINE enum step again_if(u64 condition)
 #define ARG(index) ((void *)ctx[index])
 #ifdef FMOD_RET
 #define HOOK_AS(program, hook, function) SEC("fmod_ret/security_" #function) int program(u64 *ctx)
-#define NOTICE(hook) SEC("fentry/security_" #hook) int on_##hook(u64 *ctx)
+#define NOTICE_AS(hook, function) SEC("fentry/security_" #function) int on_##hook(u64 *ctx)
 #define MMAP_FLAGS_ARG 2
 #else
 #define HOOK_AS(program, hook, function) SEC("lsm/" #hook) int program(u64 *ctx)
-#define NOTICE(hook) HOOK(hook)
+#define NOTICE_AS(hook, function) HOOK(hook)
 #define MMAP_FLAGS_ARG 3
 #endif
 #define HOOK(hook) HOOK_AS(on_##hook, hook, hook)
+#define NOTICE(hook) NOTICE_AS(hook, hook) /* for a hook that can't refuse */
 /* Left out on a kernel that lacks the hook; there, another hook sees the same operation. */
 #define OPTIONAL_HOOK(hook) HOOK_AS(optional_##hook, hook, hook)
 

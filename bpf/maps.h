@@ -1,6 +1,7 @@
 /* Everything that the programs remember. kernel/sensor.py says which maps outlive the daemon. */
 #pragma once
 #include "kernel.h"
+#include "parser.h"
 
 enum map_type {
 	HASH = 1,
@@ -10,10 +11,7 @@ enum map_type {
 	RINGBUF = 27,
 	TASK_STORAGE = 29,
 };
-enum map_flag {
-	NO_PREALLOC = 1,
-	MMAPABLE = 1 << 10
-};
+enum map_flag { NO_PREALLOC = 1, MMAPABLE = 1 << 10 };
 
 #define SETTING(name, number) int (*name)[number]
 #define MAP(name, kind, entries, flags, key_type, value_type)                                      \
@@ -45,6 +43,35 @@ MAP(quiet, ARRAY, QUIET_SIZE, 0, u32, u64);
 MAP(recorded, LRU_HASH, 1 << 16, 0, u64, u8);
 /* The instance that listens on a Unix socket, by the socket's fingerprint. */
 MAP(servers, LRU_HASH, 4096, 0, u64, u32);
+
+struct stream {
+	u32 first, next; /* sequence numbers */
+	u32 open;
+	u32 pad;
+	struct parser parser;
+};
+
+/* A socket whose packets are read. No task is at hand then, so this says whose it is. */
+struct watched {
+	struct destination to;
+	struct address first_address;
+	u16 first_port;
+	u8 datagram;
+	u8 trustworthy;
+	u64 birth;
+	u32 instance, pid, ppid, uid;
+	u32 network;
+	u32 program_length; /* 0 if it is too long */
+	u8 program[512];
+	struct stream sent, received;
+};
+
+MAP(watched, HASH, 1 << 16, NO_PREALLOC, u64, struct watched);
+MAP(resolvers, HASH, MAX_AGENTS, NO_PREALLOC, u32, struct resolvers);
+MAP(hosts_files, HASH, 1 << 16, NO_PREALLOC, struct address_key, struct host_names);
+MAP(answers, LRU_HASH, 4096, 0, struct address_key, struct host_names);
+/* Fingerprints of the questions that went out, which an answer must match. */
+MAP(questions, LRU_HASH, 8192, 0, u64, u8);
 
 struct {
 	SETTING(type, ARRAY_OF_MAPS);

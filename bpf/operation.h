@@ -3,9 +3,7 @@
 #pragma once
 #include "verdicts.h"
 
-enum {
-	RING_BYTES_WAITING = 0
-}; /* a question for bpf_ringbuf_query */
+enum { RING_BYTES_WAITING = 0 }; /* a question for bpf_ringbuf_query */
 
 struct operation {
 	struct tag *tag;
@@ -14,19 +12,26 @@ struct operation {
 	struct scratch *s;
 };
 
+INLINE int take_tables(struct operation *o)
+{
+	void *current = slot_of(&policy, 0);
+
+	o->t = current ? slot_of(current, 0) : NULL;
+	return o->t != NULL;
+}
+
 /* Returns whether the tagged process may be judged at all; if not, the hook refuses. */
 INLINE int admit(struct operation *o, struct tag *tag)
 {
 	o->tag = tag;
 	o->agent = living_agent(tag);
-	if (!o->agent)
-		return 0;
-	void *current = slot_of(&policy, 0);
+	return o->agent && take_tables(o);
+}
 
-	if (!current)
-		return 0;
-	o->t = slot_of(current, 0);
-	return o->t != NULL;
+INLINE void clear_outcome(struct scratch *s)
+{
+	s->outcome.enforced = s->outcome.observed = (struct verdict){NO_RULE};
+	s->outcome.recorded = s->outcome.review_count = 0;
 }
 
 /* Returns whether there was scratch to work in; if not, the hook refuses. */
@@ -43,9 +48,9 @@ INLINE int begin(struct operation *o, enum op op)
 	s->walk.view = o->agent->view;
 	s->op = op;
 	s->link.inode = 0;
-	s->known = s->wanted = s->viewpoint = s->trusted = s->own_server = s->alias = 0;
-	s->outcome.enforced = s->outcome.observed = (struct verdict){NO_RULE};
-	s->outcome.recorded = s->outcome.review_count = 0;
+	s->known = s->wanted = s->viewpoint = s->trusted = s->own_server = s->alias =
+		s->no_default = 0;
+	clear_outcome(s);
 	s->event.args_length = s->event.flags = 0;
 	s->target.start = s->target.end = MAX_PATH;
 	return 1;
@@ -79,6 +84,23 @@ static enum step mix_word(u32 index, struct judging *j)
 	return AGAIN;
 }
 
+static enum step mix_host_word(u32 index, struct judging *j)
+{
+	u32 word = *(u32 *)&j->s->peer.host.bytes[below(index, MAX_HOST / 4) * 4];
+
+	j->s->print = mix(j->s->print, word);
+	return again_if(word);
+}
+
+INLINE u64 mix_host(struct scratch *s, u64 print)
+{
+	struct judging judging = {s};
+
+	s->print = print;
+	bpf_loop(MAX_HOST / 4, mix_host_word, &judging, 0);
+	return s->print;
+}
+
 /* Whether an allowed operation is worth a record: every exec, and any other once an instance. */
 INLINE int is_news(struct scratch *s)
 {
@@ -88,7 +110,7 @@ INLINE int is_news(struct scratch *s)
 		return 1;
 	s->print = mix(host.seed, (u64)s->op << 32 | s->instance);
 	bpf_loop((length_of(&s->target) + 7) / 8, mix_word, &judging, 0);
-	u64 key = s->print;
+	u64 key = s->event.flags & EVENT_HOST ? mix_host(s, s->print) : s->print;
 
 	return !bpf_map_lookup_elem(&recorded, &key);
 }
@@ -103,7 +125,31 @@ INLINE u32 append(struct scratch *s, u32 at, struct name *name)
 	return length;
 }
 
-/* Fills in the event, all but its verdict. */
+GLOBAL int is_worth_reporting(struct scratch *s, const struct tables *t)
+{
+	if (!s || !t)
+		return 0;
+	const struct verdict *enforced = &s->outcome.enforced, *observed = &s->outcome.observed;
+	const struct verdict *strictest = observed->action > enforced->action ? observed : enforced;
+
+	if (strictest->action == ACTION_ALLOW)
+		return s->outcome.recorded && is_news(s);
+	return !(rule_at(t, strictest->rule)->flags & RULE_UNRECORDED);
+}
+
+INLINE void describe_target(struct scratch *s, const struct tables *t)
+{
+	struct event *e = &s->event;
+
+	e->time = bpf_ktime_get_boot_ns();
+	e->instance = s->instance;
+	e->generation = t->generation;
+	e->op = s->op;
+	e->target_length = append(s, e->args_length, &s->target);
+	e->program_length = e->cwd_length = 0;
+}
+
+/* Fills in the event for the current task, all but its verdict. */
 GLOBAL int describe(struct scratch *s, const struct tables *t)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
@@ -113,16 +159,11 @@ GLOBAL int describe(struct scratch *s, const struct tables *t)
 		return 0;
 	struct event *e = &s->event;
 
-	e->time = bpf_ktime_get_boot_ns();
+	describe_target(s, t);
 	e->birth = tag->birth;
-	e->instance = s->instance;
-	e->generation = t->generation;
 	e->pid = pid_of(task);
 	e->ppid = pid_of(task->real_parent);
 	e->uid = bpf_get_current_uid_gid();
-	e->op = s->op;
-	e->target_length = append(s, e->args_length, &s->target);
-	e->program_length = e->cwd_length = 0;
 	if (resolve_caller(s))
 		e->program_length = append(s, e->args_length + e->target_length, &s->spare);
 	if ((s->op == OP_EXEC || s->outcome.review_count) &&
@@ -163,20 +204,17 @@ static enum step emit_review(u32 index, struct judging *j)
 }
 
 /* Returns whether the same operation would have nothing to report next time. */
-GLOBAL int report(struct scratch *s, const struct tables *t)
+GLOBAL int report(struct scratch *s)
 {
-	if (!s || !t)
+	if (!s)
 		return 0;
 	const struct verdict *enforced = &s->outcome.enforced, *observed = &s->outcome.observed;
-	struct judging judging = {s, t};
+	struct judging judging = {s};
 
 	if (enforced->action == ACTION_ALLOW && observed->action == ACTION_ALLOW) {
-		if (!s->outcome.recorded || !is_news(s))
-			return 1;
 		u64 key = s->print;
 		u8 yes = 1;
 
-		describe(s, t);
 		if (!emit(s, enforced->rule == NO_RULE ? observed->rule : enforced->rule,
 			  ACTION_ALLOW, 0))
 			return 0;
@@ -184,7 +222,6 @@ GLOBAL int report(struct scratch *s, const struct tables *t)
 			bpf_map_update_elem(&recorded, &key, &yes, 0);
 		return 1;
 	}
-	describe(s, t);
 	if (enforced->action == ACTION_REVIEW)
 		bpf_loop(s->outcome.review_count, emit_review, &judging, 0);
 	else if (enforced->action != ACTION_ALLOW)
@@ -208,8 +245,13 @@ INLINE int finish(struct operation *o, u64 print)
 	if (s->trusted && __sync_fetch_and_or(&o->tag->flags, TAG_TRUSTED) & TAG_TAINTED)
 		vote_unresolved(s, o->t);
 	u32 action = s->outcome.enforced.action;
+	int settled = action < ACTION_DENY;
 
-	if (report(s, o->t) && print && !s->wanted) {
+	if (is_worth_reporting(s, o->t)) {
+		describe(s, o->t);
+		settled = report(s);
+	}
+	if (settled && print && !s->wanted) {
 		u64 *slot = quiet_slot(print);
 
 		if (slot)

@@ -6,10 +6,7 @@
 
 static const u8 compared_ops[] = {OP_READ, OP_WRITE, OP_EXEC, OP_UNIX_CONNECT};
 
-enum {
-	VIEWPOINTS = 2,
-	COMPARISONS = sizeof compared_ops * VIEWPOINTS
-};
+enum { VIEWPOINTS = 2, COMPARISONS = sizeof compared_ops * VIEWPOINTS };
 
 INLINE u32 action_of(const struct tables *t, u32 rule)
 {

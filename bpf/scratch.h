@@ -31,9 +31,7 @@ struct matches {
 	u32 lists[MAX_MATCHES];
 };
 
-enum {
-	ONLY_RESTRICTIVE = 1u << 31
-};
+enum { ONLY_RESTRICTIVE = 1u << 31 };
 
 struct walk {
 	u64 mount, root, dentry;
@@ -75,11 +73,7 @@ enum fact {
 };
 
 /* Stands in for the real caller while two names are compared. */
-enum viewpoint {
-	REAL_CALLER,
-	LISTED_CALLER,
-	UNLISTED_CALLER
-};
+enum viewpoint { REAL_CALLER, LISTED_CALLER, UNLISTED_CALLER };
 
 /* An exec's arguments: either a vector of pointers, or strings that lie from `at` to `end`. */
 struct arguments {
@@ -103,6 +97,22 @@ struct move {
 	struct matches from, from_pending, to_pending;
 };
 
+struct segment_head {
+	struct address source;
+	u32 at, end; /* of the payload that is still to be read */
+	u32 sequence;
+	u16 source_port;
+	u16 opens;
+};
+
+struct segment {
+	struct segment_head head;
+	u64 cookie;
+	u32 finding;
+	u32 refused;
+	u8 chunk[256];
+};
+
 struct tidying {
 	u32 at, component_end, skip;
 };
@@ -123,8 +133,10 @@ struct scratch {
 	u32 trustworthy; /* the caller may gain by being listed */
 	u32 trusted;	 /* and did */
 	u32 own_server;
-	u32 alias;   /* s->second is judged, as another link to the file, and gets no default */
+	u32 alias;   /* s->second is judged, as another link to the file */
 	u32 invoked; /* s->second is judged too, by restrictive rules only */
+	u32 no_default;
+	u32 chosen, mildest; /* among an address's names */
 	u32 compared, differs;
 	struct outcome outcome, before;
 	struct walk walk;
@@ -132,6 +144,11 @@ struct scratch {
 	struct move move;
 	struct matches matches, spare_matches;
 	struct tidying tidying;
+	struct segment segment;
+	struct parser parser;
+	struct destination peer;
+	struct host_names names;
+	struct watched socket;
 	struct name target, second, spare;
 	struct directory directories[KNOWN_DIRECTORIES];
 	u64 listed[MAX_CONDITIONS];   /* `began`, if the condition lists the caller */

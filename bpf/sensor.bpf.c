@@ -8,6 +8,7 @@
 #include "renames.c"
 #include "exec.c"
 #include "sockets.c"
+#include "packets.c"
 #include "guards.c"
 
 /* The kernel lends these helpers only to programs that declare a GPL-compatible licence. */

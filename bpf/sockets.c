@@ -1,5 +1,5 @@
 /* Every way to send to a peer, and to wait for one. */
-#include "operation.h"
+#include "peers.h"
 
 enum family {
 	AF_UNSPEC = 0,
@@ -9,24 +9,13 @@ enum family {
 	AF_NETLINK = 16,
 	AF_ALG = 38
 };
-enum socket_type {
-	SOCK_STREAM = 1,
-	SOCK_DGRAM = 2
-};
-enum protocol {
-	ICMP = 1,
-	TCP = 6,
-	UDP = 17,
-	ICMPV6 = 58,
-	MPTCP = 262
-};
+enum socket_type { SOCK_STREAM = 1, SOCK_DGRAM = 2 };
+enum ip_protocol { ICMP = 1, TCP = 6, UDP = 17, ICMPV6 = 58, MPTCP = 262 };
 
 #define MSG_FASTOPEN 0x20000000
-#define MAPPED __builtin_bswap32(0xffff)
 
-/* In network order, with IPv4 as ::ffff:a.b.c.d. */
 struct endpoint {
-	u32 address[4];
+	struct address address;
 	u16 port;
 };
 
@@ -38,11 +27,6 @@ struct inet_address {
 	u32 v6[4];
 };
 
-INLINE int is_v4(const struct endpoint *e)
-{
-	return !(e->address[0] | e->address[1]) && e->address[2] == MAPPED;
-}
-
 INLINE int is_inet(const struct sock *sk)
 {
 	return sk->__sk_common.skc_family == AF_INET || sk->__sk_common.skc_family == AF_INET6;
@@ -51,11 +35,10 @@ INLINE int is_inet(const struct sock *sk)
 INLINE struct endpoint own_endpoint(const struct sock *sk)
 {
 	const struct sock_common *common = &sk->__sk_common;
-	struct endpoint own = {{0, 0, MAPPED, common->skc_rcv_saddr},
-			       __builtin_bswap16(common->skc_num)};
+	struct endpoint own = {{{0, 0, MAPPED, common->skc_rcv_saddr}}, common->skc_num};
 
 	if (common->skc_family == AF_INET6)
-		bpf_probe_read_kernel(own.address, sizeof own.address, &common->skc_v6_rcv_saddr);
+		bpf_probe_read_kernel(&own.address, sizeof own.address, &common->skc_v6_rcv_saddr);
 	return own;
 }
 
@@ -69,62 +52,167 @@ INLINE int read_endpoint(struct endpoint *e, const struct sock *sk, const void *
 	/* To connect(), AF_UNSPEC means to hang up; elsewhere it means the socket's own family. */
 	if (given.family == AF_UNSPEC && sending)
 		given.family = sk->__sk_common.skc_family;
-	*e = (struct endpoint){{0, 0, MAPPED, given.v4}, given.port};
+	*e = (struct endpoint){{{0, 0, MAPPED, given.v4}}, __builtin_bswap16(given.port)};
 	if (given.family == AF_INET6)
-		__builtin_memcpy(e->address, given.v6, sizeof e->address);
+		__builtin_memcpy(&e->address, given.v6, sizeof e->address);
 	return given.family == AF_INET || given.family == AF_INET6;
 }
 
 /* The kernel sends what is meant for the unspecified address to this host. */
 INLINE void specify(struct endpoint *peer, const struct sock *sk)
 {
-	u32 *address = peer->address;
+	u32 *address = peer->address.words;
 
 	if (address[0] | address[1] | address[3] || (address[2] && address[2] != MAPPED))
 		return;
 	struct endpoint own = own_endpoint(sk);
 
-	if (address[2] && is_v4(&own) && own.address[3]) {
-		address[3] = own.address[3];
-	} else if (address[2] || is_v4(&own)) {
+	if (address[2] && is_v4(&own.address) && own.address.words[3]) {
+		address[3] = own.address.words[3];
+	} else if (address[2] || is_v4(&own.address)) {
 		address[2] = MAPPED;
-		address[3] = __builtin_bswap32(0x7f000001);
+		address[3] = LOOPBACK;
 	} else {
 		address[3] = __builtin_bswap32(1);
 	}
 }
 
-INLINE int decide_endpoint(struct tag *tag, enum op op, const struct endpoint *e)
+INLINE u32 network_of(const struct sock *sk)
 {
+	return sk->__sk_common.skc_net.net->ns.inum;
+}
+
+/* Makes the index-th name of s->peer's address its host: those that a resolver gave, newest first,
+ * and then those in /etc/hosts. Returns whether there is one. */
+GLOBAL int take_host(struct scratch *s, u32 network, u32 index)
+{
+	const struct agent *agent = s ? agent_at(s->instance) : NULL;
+
+	if (!s || !agent)
+		return 0;
+	struct address_key key = {agent->lineage[0], network, s->peer.address};
+	const struct host_names *known;
+
+	if (index < MAX_HOSTS_PER_ADDRESS) {
+		known = bpf_map_lookup_elem(&answers, &key);
+	} else {
+		key.scope = agent->view;
+		key.network = 0;
+		known = bpf_map_lookup_elem(&hosts_files, &key);
+	}
+	index %= MAX_HOSTS_PER_ADDRESS;
+	if (!known || index >= known->count)
+		return 0;
+	bpf_probe_read_kernel(
+		&s->peer.host, sizeof s->peer.host,
+		&known->names[below(known->count - 1 - index, MAX_HOSTS_PER_ADDRESS)]);
+	return 1;
+}
+
+INLINE void judge_peer(struct scratch *s, const struct tables *t, int stream)
+{
+	s->peer.route = match_peer(s, t, stream) ? ROUTE_PROXY : ROUTE_DIRECT;
+	if (s->peer.port == DNS_PORT) {
+		s->peer.route = ROUTE_RESOLVER;
+		s->no_default = is_resolver(s->walk.view, &s->peer.address);
+	}
+	judge(s, t);
+}
+
+/* Several hosts may share an address. The agent is taken to mean the one that it may reach, and
+ * what it then sends must bear that out. */
+INLINE void judge_by_name(struct scratch *s, const struct tables *t, u32 network, int stream)
+{
+	s->chosen = s->mildest = -1;
+#pragma nounroll
+	for (u32 i = 0; i < 2 * MAX_HOSTS_PER_ADDRESS; i++) {
+		if (!take_host(s, network, i))
+			continue;
+		judge_peer(s, t, stream);
+		u32 severity = s->outcome.enforced.action << 8 | s->outcome.observed.action;
+
+		if (severity < s->mildest) {
+			s->mildest = severity;
+			s->chosen = i;
+		}
+	}
+	if (s->chosen != -1)
+		take_host(s, network, s->chosen);
+	judge_peer(s, t, stream);
+}
+
+/* Has the socket's packets read from now on. Returns whether they will be. */
+INLINE int watch(struct operation *o, const struct sock *sk, int stream)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	u64 cookie = bpf_get_socket_cookie(sk);
+	struct scratch *s = o->s;
+	struct watched *new = &s->socket;
+
+	if (sk->sk_protocol == MPTCP) /* its packets leave by other sockets */
+		return 0;
+	bpf_probe_read_kernel(&new->to, sizeof new->to, &s->peer);
+	new->first_address = s->peer.address;
+	new->first_port = s->peer.port;
+	new->datagram = !stream;
+	new->birth = o->tag->birth;
+	new->instance = s->instance;
+	new->pid = pid_of(task);
+	new->ppid = pid_of(task->real_parent);
+	new->uid = bpf_get_current_uid_gid();
+	new->network = network_of(sk);
+	int named = name_caller(s) && length_of(&s->spare) < sizeof new->program;
+
+	new->trustworthy = named && s->trustworthy;
+	new->program_length = named ? length_of(&s->spare) : 0;
+	bpf_probe_read_kernel(new->program, below(new->program_length, sizeof new->program),
+			      text_of(&s->spare));
+	bpf_map_update_elem(&watched, &cookie, new, ONLY_IF_ABSENT);
+	/* A stream keeps its first peer: a connect() that then fails must not relabel it. */
+	const struct watched *kept = bpf_map_lookup_elem(&watched, &cookie);
+
+	return kept && (!stream || (is_same(&kept->first_address, &s->peer.address) &&
+				    kept->first_port == s->peer.port));
+}
+
+INLINE int decide_endpoint(struct tag *tag, enum op op, const struct socket *socket,
+			   const struct endpoint *e)
+{
+	const struct counters *count = slot_of(&counters, 0);
+	int stream = socket->type == SOCK_STREAM;
 	struct operation o;
 
-	if (!admit(&o, tag))
+	if (!count || !admit(&o, tag))
 		return -EACCES;
-	u64 print = mix(operation_print(&o), op << 16 | e->port);
+	u64 print =
+		mix(operation_print(&o), count->answers << 32 | op << 17 | stream << 16 | e->port);
 
 	for (int i = 0; i < 4; i++)
-		print = mix(print, e->address[i]);
+		print = mix(print, e->address.words[i]);
 	if (is_quiet(print))
 		return 0;
 	if (!begin(&o, op))
 		return -EACCES;
 	struct scratch *s = o.s;
-	struct name *name = &s->target;
-	int v4 = is_v4(e);
+	int watching = watches_hosts(s->instance, o.t);
 
-	__builtin_memcpy(&name->bytes[MAX_PATH - sizeof e->address], e->address, sizeof e->address);
-	name->start = MAX_PATH - 3 - (v4 ? 4 : 16);
-	u8 *head = text_of(name);
-
-	head[0] = e->port;
-	head[1] = e->port >> 8;
-	head[2] = v4 ? 4 : 6;
-	s->event.flags = EVENT_ADDRESS;
-	clear_matches(&s->matches);
-	scan(&s->matches, o.t, name, o.t->starts[AUTOMATON_PORT], name->start);
-	scan(&s->matches, o.t, name, o.t->starts[AUTOMATON_ADDRESS], name->start + 2);
-	s->matches.shared = s->matches.count;
-	judge(s, o.t);
+	s->peer.address = e->address;
+	s->peer.port = e->port;
+	s->peer.has_address = 1;
+	clear_host(&s->peer.host);
+	if (watching && op == OP_CONNECT) {
+		judge_by_name(s, o.t, network_of(socket->sk), stream);
+		if (stream || e->port == DNS_PORT) {
+			print = 0;
+			if (!is_refused(s) && !watch(&o, socket->sk, stream))
+				judge_unnamed(s, o.t, 1);
+		}
+	} else {
+		match_peer(s, o.t, 0);
+		/* From this port, the agent could answer its own lookups. */
+		s->matches.overflowed |= watching && e->port == DNS_PORT;
+		judge(s, o.t);
+	}
 	return finish(&o, print) ? -EACCES : 0;
 }
 
@@ -138,7 +226,7 @@ INLINE int decide_peer(const struct socket *socket, const void *sockaddr, int se
 	    !read_endpoint(&peer, socket->sk, sockaddr, sending))
 		return 0;
 	specify(&peer, socket->sk);
-	return decide_endpoint(tag, OP_CONNECT, &peer);
+	return decide_endpoint(tag, OP_CONNECT, socket, &peer);
 }
 
 HOOK(socket_connect)
@@ -252,7 +340,7 @@ HOOK(socket_listen)
 		return 0;
 	struct endpoint own = own_endpoint(socket->sk);
 
-	return decide_endpoint(tag, OP_LISTEN, &own);
+	return decide_endpoint(tag, OP_LISTEN, socket, &own);
 }
 
 /* A datagram socket listens by choosing its port. */
@@ -265,5 +353,5 @@ HOOK(socket_bind)
 	if (!tag || socket->type != SOCK_DGRAM || !is_inet(socket->sk) ||
 	    !read_endpoint(&own, socket->sk, ARG(1), 1) || !own.port)
 		return 0;
-	return decide_endpoint(tag, OP_LISTEN, &own);
+	return decide_endpoint(tag, OP_LISTEN, socket, &own);
 }

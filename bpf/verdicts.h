@@ -2,9 +2,7 @@
 #pragma once
 #include "facts.h"
 
-enum {
-	MAX_LINK_NAMES = 8
-};
+enum { MAX_LINK_NAMES = 8 };
 
 struct weighing {
 	struct scratch *s;
@@ -84,7 +82,7 @@ GLOBAL int weigh(struct scratch *s, const struct tables *t, const struct matches
 
 	for (int layer = 0; layer < MAX_LAYERS; layer++)
 		s->best[layer] = defaults[layer * MAX_OPS];
-	if (s->alias)
+	if (s->no_default)
 		for (int layer = 0; layer < MAX_LAYERS; layer++)
 			s->best[layer] = NO_RULE;
 	if (m->count)
@@ -165,7 +163,7 @@ static enum step judge_binding(u32 index, struct judging *j)
 
 	if (!binding)
 		return AGAIN;
-	if (t->workspace_rules) {
+	if (t->workspace_rules && !(s->event.flags & EVENT_ADDRESS)) {
 		struct matches *m = &s->matches;
 
 		m->count = m->shared;
@@ -181,29 +179,32 @@ static enum step judge_binding(u32 index, struct judging *j)
 
 	s->outcome.recorded |= profile->record >> s->op & 1;
 	bpf_loop(profile->layers, vote_layer, &judging, 0);
-	if (s->matches.overflowed || !profile->layers)
+	/* What is still unknown leaves the verdict open, and an open verdict is a denial. */
+	if (s->matches.overflowed || s->wanted & ~s->known || !profile->layers)
 		vote_unresolved(s, t);
 	return AGAIN;
 }
 
-/* Adds to the outcome what every layer says of s->op, given s->matches. */
+/* Adds to the outcome what every layer says of s->op, given s->matches and the known facts. */
+INLINE void count_votes(struct scratch *s, const struct tables *t)
+{
+	struct judging judging = {s, t};
+
+	bpf_loop(binding_count(s), judge_binding, &judging, 0);
+}
+
+/* The same for the current task, about which more can be found out. */
 GLOBAL int judge(struct scratch *s, const struct tables *t)
 {
 	if (!s || !t)
 		return 0;
-	struct judging judging = {s, t};
-
 	s->before = s->outcome;
-	bpf_loop(binding_count(s), judge_binding, &judging, 0);
-	if (!(s->wanted & ~s->known))
-		return 0;
-	if (s->wanted & ~s->known & FACT_CALLER && learn_caller(s, t))
+	count_votes(s, t);
+	if (s->wanted & ~s->known & FACT_CALLER && name_caller(s) && match_caller(s, t)) {
 		s->known |= FACT_CALLER;
-	/* What is still unknown leaves the verdict open, and an open verdict is a denial. */
-	if (s->wanted & ~s->known)
-		s->matches.overflowed = 1;
-	s->outcome = s->before;
-	bpf_loop(binding_count(s), judge_binding, &judging, 0);
+		s->outcome = s->before;
+		count_votes(s, t);
+	}
 	return 0;
 }
 
@@ -227,9 +228,9 @@ INLINE int judge_link(struct scratch *s, const struct tables *t, u32 index)
 	copy_path(&s->second, path->bytes, path->length);
 	clear_matches(&s->matches);
 	scan_path(&s->matches, t, &s->second);
-	s->alias = 1;
+	s->alias = s->no_default = 1;
 	judge(s, t);
-	s->alias = 0;
+	s->alias = s->no_default = 0;
 	return 1;
 }
 

@@ -92,6 +92,7 @@ class Route(IntEnum):
     DIRECT = 0
     PROXY = 1
     RESOLVER = 2
+    REFUSED = 3
 
 
 class TagFlag(IntFlag):
@@ -273,6 +274,7 @@ class Counters(Structure):
     _fields_ = (
         ("events_lost", c_uint64),
         ("removals", c_uint64),
+        ("answers", c_uint64),
         ("last_instance", c_uint64),
         ("events_unstored", c_uint64),
         ("losses_recorded", c_uint64),

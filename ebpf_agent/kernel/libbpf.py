@@ -5,13 +5,13 @@ import mmap
 import os
 from collections.abc import Iterator
 from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ebpf_agent.errors import Error
 
-Data = ctypes.Structure | c_int | c_uint32
+Data = ctypes.Structure | c_int | c_uint32 | c_uint64
 Struct = TypeVar("Struct", bound=ctypes.Structure)
 
 _ARRAY = 2
@@ -39,6 +39,7 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, then the arguments
     "bpf_program__fd": [c_int, c_void_p],
     "bpf_program__set_autoload": [c_int, c_void_p, c_bool],
     "bpf_program__attach": [c_void_p, c_void_p],
+    "bpf_program__attach_cgroup": [c_void_p, c_void_p, c_int],
     "bpf_link__fd": [c_int, c_void_p],
     "bpf_link__destroy": [c_int, c_void_p],
     "bpf_map_create": [c_int, c_int, c_char_p, c_uint32, c_uint32, c_uint32, c_void_p],
@@ -166,15 +167,20 @@ class Map(Handle):
 
     def memory(self, size: int | None = None) -> mmap.mmap:
         """An array's values in place: by default, only the first."""
-        return mmap.mmap(self.fd, size or _info(self.fd, _MapInfo).value_size)
+        return mmap.mmap(self.fd, size or self._value_size)
+
+    @cached_property
+    def _value_size(self) -> int:
+        return int(_info(self.fd, _MapInfo).value_size)
 
     def get(self, key: Data, kind: type[Struct]) -> Struct | None:
-        value = kind()
+        """`kind` may be only the start of the value."""
+        value = ctypes.create_string_buffer(self._value_size)
         try:
-            _call("bpf_map_lookup_elem", self.fd, byref(key), byref(value))
+            _call("bpf_map_lookup_elem", self.fd, byref(key), value)
         except FileNotFoundError:
             return None
-        return value
+        return kind.from_buffer(value)
 
     def set(self, key: Data, value: Data) -> None:
         _call("bpf_map_update_elem", self.fd, byref(key), byref(value), 0)
@@ -206,8 +212,11 @@ class Program:
     def leave_out(self) -> None:
         _call("bpf_program__set_autoload", self._pointer, False)
 
-    def attach(self) -> Link:
-        link = _call("bpf_program__attach", self._pointer)
+    def attach(self, cgroup: int | None = None) -> Link:
+        if cgroup is None:
+            link = _call("bpf_program__attach", self._pointer)
+        else:
+            link = _call("bpf_program__attach_cgroup", self._pointer, cgroup)
         fd = os.dup(_call("bpf_link__fd", link))
         library().bpf_link__destroy(link)
         return Link(fd)

@@ -1,6 +1,5 @@
 """The directory in the BPF filesystem that keeps enforcement alive while no daemon runs."""
 
-import ctypes
 import fcntl
 import json
 import os
@@ -14,6 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from ebpf_agent.errors import Error
+from ebpf_agent.kernel import filesystems
 from ebpf_agent.kernel.libbpf import Link, Map
 
 DIRECTORY = Path("/sys/fs/bpf/ebpf-agent")
@@ -72,7 +72,7 @@ class Pins:
 @contextmanager
 def claim() -> Iterator[Pins]:
     """Exclusive use of the pins, which is what makes a daemon the only one."""
-    _mount_bpffs(DIRECTORY.parent)
+    filesystems.ensure_mounted("bpf", DIRECTORY.parent, "mode=0700")
     DIRECTORY.mkdir(mode=0o700, exist_ok=True)
     lock = os.open(DIRECTORY, os.O_RDONLY)
     try:
@@ -105,11 +105,3 @@ def _release(programs: Path) -> None:
     programs.rmdir()
 
 
-def _mount_bpffs(place: Path) -> None:
-    if not place.is_mount():
-        libc = ctypes.CDLL(None, use_errno=True)
-        if libc.mount(b"bpf", bytes(place), b"bpf", 0, b"mode=0700"):
-            raise Error(
-                f"can't mount the BPF filesystem: {os.strerror(ctypes.get_errno())}. "
-                f"Run `mount -t bpf bpf {place}` on the host."
-            )

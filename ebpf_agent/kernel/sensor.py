@@ -11,7 +11,7 @@ import msgspec
 
 from ebpf_agent import abi
 from ebpf_agent.errors import Error
-from ebpf_agent.kernel import host, libbpf
+from ebpf_agent.kernel import filesystems, host, libbpf
 from ebpf_agent.kernel.pins import Pins
 from ebpf_agent.kernel.ring import Ring
 
@@ -21,7 +21,9 @@ FORMAT = 1
 _LASTING_MAPS = (
     *("tags", "scripts", "agents", "workspaces", "servers"),
     *("policy", "links", "events", "recorded", "counters"),
+    *("watched", "resolvers", "hosts_files", "answers", "questions"),
 )
+_PACKET_PROGRAMS = ("sent", "received")
 _OPTIONAL = "optional_"
 _PREEMPTED_TASKS = 96  # that may be inside a hook at once, beyond one a CPU
 
@@ -48,9 +50,11 @@ class Sensor:
 
     def attach(self) -> dict[str, libbpf.Link]:
         links = {}
+        root = self._stack.enter_context(filesystems.root_cgroup())
         for name, program in self._programs.programs.items():
             try:
-                links[name] = self._stack.enter_context(program.attach())
+                link = program.attach(root.fd if name in _PACKET_PROGRAMS else None)
+                links[name] = self._stack.enter_context(link)
             except OSError as error:
                 raise Error(
                     f"the kernel would not attach {name}: {error.strerror}. "

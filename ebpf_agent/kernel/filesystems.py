@@ -1,0 +1,31 @@
+"""The kernel's filesystems that the sensor needs, mounted if the host has not done so."""
+
+import ctypes
+import os
+from pathlib import Path
+
+from ebpf_agent import paths
+from ebpf_agent.errors import Error
+from ebpf_agent.kernel.libbpf import Handle
+
+
+def ensure_mounted(kind: str, place: Path, options: str = "") -> None:
+    if not place.is_mount():
+        libc = ctypes.CDLL(None, use_errno=True)
+        if libc.mount(kind.encode(), bytes(place), kind.encode(), 0, options.encode()):
+            raise Error(
+                f"can't mount {place}: {os.strerror(ctypes.get_errno())}. "
+                f"Run `mount -t {kind} {kind} {place}` on the host."
+            )
+
+
+def root_cgroup() -> Handle:
+    """The top of the unified hierarchy, below which every socket lies."""
+    for place in Path("/sys/fs/cgroup"), Path("/sys/fs/cgroup/unified"):
+        if (place / "cgroup.controllers").exists():
+            break
+    else:
+        place = paths.RUN_DIR / "cgroup"
+        place.mkdir(parents=True, exist_ok=True)
+        ensure_mounted("cgroup2", place)
+    return Handle(os.open(place, os.O_RDONLY))
