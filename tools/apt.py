@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from tools.steps import CACHE, DevError, output, run, say
@@ -16,6 +17,7 @@ PACKAGES = [
     "cpio",
     "curl",
     "debian-archive-keyring",
+    "dnsmasq-base",
     "e2fsprogs",
     "gcc",
     "git",
@@ -24,8 +26,10 @@ PACKAGES = [
     "libbpf1",
     "libc6-dev",
     "openssh-client",
+    "openssl",
     "procps",
     "qemu-system-x86",
+    "tmux",
     "util-linux",
 ]
 # Debian splits venv from its own Python; other builds of Python come with it.
@@ -38,11 +42,11 @@ deb [arch=amd64 signed-by={keyring}] http://example.com/debian-security bookworm
 """.format(keyring="/usr/share/keyrings/debian-archive-keyring.gpg")
 
 
-def install() -> None:
+def install(packages: Sequence[str] = PACKAGES) -> None:
     if not shutil.which("apt-get"):
         raise DevError("set-up needs apt; use a Debian or Ubuntu machine or container")
-    known = output("dpkg-query", "-W", "-f=${Package} ${db:Status-Status}\n", *PACKAGES)
-    missing = [name for name in PACKAGES if f"{name} installed" not in known.splitlines()]
+    known = output("dpkg-query", "-W", "-f=${Package} ${db:Status-Status}\n", *packages)
+    missing = [name for name in packages if f"{name} installed" not in known.splitlines()]
     if not missing:
         return
     say(f"Installing {' '.join(missing)}")

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from tools import real_programs
 from tools.steps import ROOT, VENV, DevError, say
 from tools.vm import Guest
 
@@ -67,6 +68,8 @@ def _suites(paths: list[str], options: list[str], everything: bool) -> Iterator[
     if selected := _within("tests/unit", paths):
         yield "unit tests", partial(_host, *pytest, *selected)
     if selected := _within("tests/kernel", paths):
+        if everything:
+            real_programs.fetch()
         for guest in GUESTS + (MORE_GUESTS if everything else []):
             guest = replace(guest, env={"EXPECTED_SENSOR": "lsm" if guest.lsm else "fmod_ret"})
             run = partial(guest.run, [*pytest, *selected], timeout=GUEST_SECONDS)
