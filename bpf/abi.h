@@ -144,11 +144,23 @@ struct binding {
 	u32 workspace; /* the instance that keys the workspaces map, or 0 */
 };
 
+/* What an operator has put on an agent. A new sub-agent starts with its parent's. */
+enum hold {
+	HOLD_QUARANTINE = 1, /* it may only read */
+	HOLD_FORKS = 2,	     /* it forks faster than it can be frozen */
+	HOLD_EVERYTHING = 4, /* it is frozen, so it has no business in a hook */
+	/* The rest are the daemon's, kept here to outlast it. */
+	HOLD_FROZEN_BY_OWNER = 8,
+	HOLD_FROZEN_BY_ROOT = 16,
+};
+
 struct agent {
 	u32 instance; /* 0 in a free slot */
 	u32 view;     /* inode number of the mount namespace that names its files */
 	u32 doomed;   /* every process is killed at its next hook */
 	u32 forks;
+	u32 holds;
+	u32 epoch;		  /* a change forgets which of its operations were allowed */
 	u64 started;		  /* nanoseconds since 1970, of the root instance */
 	u32 lineage[MAX_LINEAGE]; /* its ancestors and itself, then zeros */
 	u32 binding_count;
@@ -183,6 +195,7 @@ enum event_flag {
 	EVENT_SECOND_NAME =
 		8,	    /* a rename or link that would take the file out of the rule's reach */
 	EVENT_ADDRESS = 16, /* the target is a port and an address, as fed to the automata */
+	EVENT_QUARANTINED = 128,
 };
 
 /* Followed by args (each with its NUL), target, program and cwd. */

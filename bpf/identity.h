@@ -67,5 +67,5 @@ INLINE struct agent *living_agent(const struct tag *tag)
 		bpf_send_signal(SIGKILL);
 		return NULL;
 	}
-	return agent;
+	return agent->holds & HOLD_EVERYTHING ? NULL : agent;
 }

@@ -45,6 +45,8 @@ INLINE int begin(struct operation *o, enum op op)
 	s->link.inode = 0;
 	s->known = s->wanted = s->viewpoint = s->trusted = s->own_server = s->alias = 0;
 	s->outcome.enforced = s->outcome.observed = (struct verdict){NO_RULE};
+	if (o->agent->holds & HOLD_QUARANTINE && op != OP_READ)
+		s->outcome.enforced = (struct verdict){NO_RULE, ACTION_DENY, EVENT_QUARANTINED};
 	s->outcome.recorded = s->outcome.review_count = 0;
 	s->event.args_length = s->event.flags = 0;
 	s->target.start = s->target.end = MAX_PATH;
@@ -53,7 +55,8 @@ INLINE int begin(struct operation *o, enum op op)
 
 INLINE u64 operation_print(const struct operation *o)
 {
-	return mix(host.seed, (u64)o->t->generation << 32 | o->agent->instance);
+	return mix(mix(host.seed, o->agent->epoch),
+		   (u64)o->t->generation << 32 | o->agent->instance);
 }
 
 INLINE u64 *quiet_slot(u64 print)

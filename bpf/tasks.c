@@ -19,7 +19,7 @@ HOOK(task_alloc)
 		return 0;
 	struct agent *agent = living_agent(tag);
 
-	if (!agent)
+	if (!agent || agent->holds & HOLD_FORKS)
 		return -EACCES;
 	__sync_fetch_and_add(&agent->forks, 1);
 	return inherit(tag, ARG(0)) ? 0 : -ENOMEM;

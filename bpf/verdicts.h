@@ -108,8 +108,9 @@ GLOBAL int vote(struct scratch *s, const struct tables *t, u32 rule, u32 action,
 		return 0;
 	int observes = profile_at(t, s->profile)->mode == MODE_OBSERVE;
 	struct verdict *verdict = observes ? &s->outcome.observed : &s->outcome.enforced;
+	int nameless = verdict->rule == NO_RULE && !(verdict->flags & EVENT_QUARANTINED);
 
-	if (action > verdict->action || (action == verdict->action && verdict->rule == NO_RULE))
+	if (action > verdict->action || (action == verdict->action && nameless))
 		*verdict = (struct verdict){rule, action, flags | (observes ? EVENT_OBSERVED : 0)};
 	if (action == ACTION_REVIEW && !observes)
 		add_review(&s->outcome, rule);

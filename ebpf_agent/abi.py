@@ -79,12 +79,21 @@ class TagFlag(IntFlag):
     LOADER = 4
 
 
+class Hold(IntFlag):
+    QUARANTINE = 1
+    FORKS = 2
+    EVERYTHING = 4
+    FROZEN_BY_OWNER = 8
+    FROZEN_BY_ROOT = 16
+
+
 class EventFlag(IntFlag):
     OBSERVED = 1
     UNRESOLVED = 2
     TRUNCATED = 4
     SECOND_NAME = 8
     ADDRESS = 16
+    QUARANTINED = 128
 
 
 class Rule(Structure):
@@ -147,6 +156,8 @@ class Agent(Structure):
         ("view", c_uint32),
         ("doomed", c_uint32),
         ("forks", c_uint32),
+        ("holds", c_uint32),
+        ("epoch", c_uint32),
         ("started", c_uint64),
         ("lineage", c_uint32 * MAX_LINEAGE),
         ("binding_count", c_uint32),

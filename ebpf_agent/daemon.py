@@ -13,7 +13,8 @@ from pathlib import Path
 
 from ebpf_agent import paths
 from ebpf_agent.abi import Action
-from ebpf_agent.agents import enrolment, processes
+from ebpf_agent.agents import cgroups, enrolment, processes
+from ebpf_agent.agents.controls import Controls
 from ebpf_agent.agents.instance import Instance
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.api.backend import AgentInfo, Caller, Enrolment, Killed, Status
@@ -22,7 +23,7 @@ from ebpf_agent.audit.recorder import Recorder
 from ebpf_agent.audit.records import Decoder, Record
 from ebpf_agent.audit.store import Store
 from ebpf_agent.deciders.reviews import Reviews
-from ebpf_agent.errors import Error, NotFoundError
+from ebpf_agent.errors import Error
 from ebpf_agent.kernel import host, pins, sensor
 from ebpf_agent.kernel.generations import Generations
 from ebpf_agent.policy.compiler import compile_policy
@@ -47,12 +48,14 @@ def run(policy: Path | None, state_dir: Path, sensor_kind: str, node: str) -> No
         kind, facts = host.survey(sensor_kind)
         host.check_preemption(kind, facts)
         with closing(_open_store(state_dir)) as store, sensor.load(kind, facts, pinned) as loaded:
-            asyncio.run(Daemon(loaded, pinned, store, node, watch, protected).run(first))
+            daemon = Daemon(loaded, pinned, store, node, watch, protected, state_dir)
+            asyncio.run(daemon.run(first))
 
 
 def unload() -> str:
     host.check_privileges()
     if pins.remove():
+        cgroups.thaw_all()
         return "Unloaded. Any agent that still runs is now an ordinary process."
     return "Nothing was loaded."
 
@@ -87,6 +90,7 @@ class Daemon:
         node: str,
         watch: Watch,
         protected: Protected,
+        state_dir: Path,
     ) -> None:
         self.store = store
         self._sensor, self._pins, self._node = loaded, pinned, node
@@ -98,6 +102,7 @@ class Daemon:
         decoder = Decoder(node, self._registry.instances, self._generations.by_number)
         self._recorder = Recorder(loaded, store, decoder, node, self._act)
         self._reviews = Reviews(self._registry, self._recorder.append)
+        self.controls = Controls(loaded, self._registry, state_dir, self._recorder.note)
         self._version = version("ebpf-agent")
 
     async def run(self, policy: Policy) -> None:
@@ -171,7 +176,7 @@ class Daemon:
         self._sweep()
         members = self._registry.members()
         return [
-            each.info([member.pid for member in members.get(number, [])])
+            self.controls.info(each, [member.pid for member in members.get(number, [])])
             for number, each in self._registry.instances.items()
             if owner in (None, each.owner)
         ]
@@ -187,27 +192,19 @@ class Daemon:
         )
 
     def _started(self, instance: Instance, pid: int) -> AgentInfo:
+        self.controls.admit([instance])
         self._note("start", instance, pid=pid, target=instance.profile)
         self._schedule_timeout(instance)
-        return instance.info([pid])
+        return self.controls.info(instance, [pid])
 
     async def kill(self, name: str, caller: Caller) -> Killed:
         self._sweep()
-        chosen = [
-            each
-            for each in self._registry.instances.values()
-            if name in (each.id, each.name) and caller.uid in (0, each.owner)
-        ]
-        if not chosen:
-            raise NotFoundError(
-                f"no running agent of yours is called {name!r}; see `ebpf-agent ps`"
-            )
+        chosen = self._registry.named(name, caller.uid)
         for instance in chosen:
             reason = f"Killed by {processes.user_name(caller.uid)}."
             self._note("kill", instance, verdict="kill", reason=reason)
         family = self._registry.family([each.number for each in chosen])
-        names = [self._registry.instances[number].name for number in sorted(family)]
-        return Killed(names, await self._registry.kill(family))
+        return Killed(self._registry.names(family), await self._registry.kill(family))
 
     def _act(self, record: Record) -> None:
         if record.action == Action.REVIEW:
@@ -229,6 +226,7 @@ class Daemon:
         self.flush()  # while their records can still be attributed
         for instance in finished:
             self._note("end", instance)
+        self.controls.dismiss(finished)
         self._registry.remove(finished)
 
     async def _sweep_for_ever(self) -> None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from ebpf_agent import abi
 from ebpf_agent.agents import processes
 from ebpf_agent.agents.instance import Instance
-from ebpf_agent.errors import Error
+from ebpf_agent.errors import Error, NotFoundError
 from ebpf_agent.kernel.pins import Notes
 from ebpf_agent.kernel.sensor import Sensor
 
@@ -60,6 +60,7 @@ class Registry:
         slot = self._sensor.agent(number)
         slot.view = instance.view
         slot.doomed = 0
+        slot.holds = self._sensor.agent(instance.numbers[-2]).holds if instance.ancestors else 0
         slot.started = self.instances[instance.numbers[0]].started - _CLOCK_TICK
         slot.lineage[:] = instance.numbers + (0,) * (abi.MAX_LINEAGE - len(instance.numbers))
         slot.binding_count = len(instance.bindings)
@@ -96,6 +97,27 @@ class Registry:
         """The instances, with all their sub-agents."""
         wanted = set(numbers)
         return {n for n, each in self.instances.items() if not wanted.isdisjoint(each.numbers)}
+
+    def named(self, name: str, uid: int) -> list[Instance]:
+        """The instances by this ID or name that the user has a right to. There is at least one."""
+        chosen = [
+            each
+            for each in self.instances.values()
+            if name in (each.id, each.name) and uid in (0, each.owner)
+        ]
+        if not chosen:
+            raise NotFoundError(
+                f"no running agent of yours is called {name!r}; see `ebpf-agent ps`"
+            )
+        return chosen
+
+    def names(self, numbers: Collection[int]) -> list[str]:
+        """Of the instances and all their sub-agents."""
+        return [self.instances[number].name for number in sorted(self.family(numbers))]
+
+    def forks(self, numbers: Collection[int]) -> list[int]:
+        """Changes whenever one of the instances forks."""
+        return [self._sensor.agent(number).forks for number in numbers]
 
     def finished(self) -> list[Instance]:
         """The instances that have no process left, nor a sub-agent with one."""

@@ -55,6 +55,8 @@ class AgentInfo:
     wrapped: bool = False
     evidence: Sequence[str] = ()
     state: str = "registered"
+    frozen: bool = False
+    quarantined: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,12 +84,35 @@ class Killed:
     processes: int
 
 
+@dataclass(frozen=True)
+class Affected:
+    """What a control reached, sub-agents included."""
+
+    instances: list[str]
+    processes: int
+
+
+class Controls(Protocol):
+    """Each takes an ID or the name of an instance."""
+
+    async def freeze(self, name: str, uid: int) -> Affected: ...
+
+    def thaw(self, name: str, uid: int) -> Affected: ...
+
+    def quarantine(self, name: str) -> Affected: ...
+
+    def release(self, name: str) -> Affected: ...
+
+
 class Backend(Protocol):
     """Called on the event loop's thread. Methods refuse by raising an `errors.Error`."""
 
     @property
     def store(self) -> "Store":
         """The audit log."""
+
+    @property
+    def controls(self) -> Controls: ...
 
     def is_agent(self, caller: Caller) -> bool:
         """Whether the caller, which may have exited by now, is inside an agent."""

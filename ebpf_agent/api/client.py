@@ -8,7 +8,7 @@ from urllib.parse import quote
 import grpc
 
 from ebpf_agent import paths
-from ebpf_agent.api.backend import AgentInfo, Killed, Status
+from ebpf_agent.api.backend import Affected, AgentInfo, Killed, Status
 from ebpf_agent.api.codes import HUNG_UP, error_of
 from ebpf_agent.api.dial import UnavailableError, dial
 from ebpf_agent.api.wire import pack, unpack
@@ -43,6 +43,22 @@ class Client:
 
     def kill(self, name: str) -> Killed:
         return Killed(**unpack(self._stub.Kill(pack(pb.KillRequest, name=name), self._patience)))
+
+    def freeze(self, name: str) -> Affected:
+        request = pack(pb.ControlRequest, name=name)
+        return Affected(**unpack(self._stub.Freeze(request, self._patience)))
+
+    def thaw(self, name: str) -> Affected:
+        request = pack(pb.ControlRequest, name=name)
+        return Affected(**unpack(self._stub.Thaw(request, self._patience)))
+
+    def quarantine(self, name: str) -> Affected:
+        request = pack(pb.ControlRequest, name=name)
+        return Affected(**unpack(self._stub.Quarantine(request, self._patience)))
+
+    def release(self, name: str) -> Affected:
+        request = pack(pb.ControlRequest, name=name)
+        return Affected(**unpack(self._stub.Release(request, self._patience)))
 
     def reload(self) -> Status:
         return Status(**unpack(self._stub.ReloadPolicy(pb.ReloadPolicyRequest(), self._patience)))

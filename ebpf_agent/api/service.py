@@ -49,10 +49,31 @@ class DaemonService(api_pb2_grpc.DaemonServicer):
             killed = await asyncio.shield(self._backend.kill(request.name, caller))
             return pack(pb.KillResponse, **asdict(killed))
 
+    async def Freeze(self, request: pb.ControlRequest, context: Context) -> pb.Affected:
+        async with self._gate.admit(context) as caller:
+            affected = await asyncio.shield(self._backend.controls.freeze(request.name, caller.uid))
+            return pack(pb.Affected, **asdict(affected))
+
+    async def Thaw(self, request: pb.ControlRequest, context: Context) -> pb.Affected:
+        async with self._gate.admit(context) as caller:
+            affected = self._backend.controls.thaw(request.name, caller.uid)
+            return pack(pb.Affected, **asdict(affected))
+
+    async def Quarantine(self, request: pb.ControlRequest, context: Context) -> pb.Affected:
+        async with self._gate.admit(context) as caller:
+            _require_root(caller, "quarantine an agent")
+            affected = self._backend.controls.quarantine(request.name)
+            return pack(pb.Affected, **asdict(affected))
+
+    async def Release(self, request: pb.ControlRequest, context: Context) -> pb.Affected:
+        async with self._gate.admit(context) as caller:
+            _require_root(caller, "release an agent")
+            affected = self._backend.controls.release(request.name)
+            return pack(pb.Affected, **asdict(affected))
+
     async def ReloadPolicy(self, request: pb.ReloadPolicyRequest, context: Context) -> pb.Status:
         async with self._gate.admit(context) as caller:
-            if caller.uid != 0:
-                raise ForbiddenError("only root may reload the policy; use sudo")
+            _require_root(caller, "reload the policy")
             return pack(pb.Status, **asdict(await asyncio.shield(self._backend.reload())))
 
     async def ListEvents(
@@ -98,6 +119,11 @@ class HealthService(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
             return _Health(status=_Health.SERVICE_UNKNOWN)
         enforcing = self._backend.status().enforcing
         return _Health(status=_Health.SERVING if enforcing else _Health.NOT_SERVING)
+
+
+def _require_root(caller: Caller, deed: str) -> None:
+    if caller.uid != 0:
+        raise ForbiddenError(f"only root may {deed}; use sudo")
 
 
 def _owner(caller: Caller) -> int | None:

@@ -29,6 +29,7 @@ _VERDICTS = {
     Action.KILL_AGENT: "kill",
 }
 _UNRESOLVED = "The target could not be named or read in full, so no rule could admit it."
+_QUARANTINED = "This agent is in quarantine, and may only read."
 _SECOND_NAME = "Under this name the file, or something beneath it, would escape the rule."
 
 
@@ -114,6 +115,8 @@ class Decoder:
         name, reason = (info.id, info.reason) if info else ("", "")
         if EventFlag.UNRESOLVED in flags:
             name, reason = "unresolved", _UNRESOLVED
+        if EventFlag.QUARANTINED in flags:
+            name, reason = "quarantine", _QUARANTINED
         if EventFlag.SECOND_NAME in flags:
             reason = f"{_SECOND_NAME} {reason}".strip()
         enforced = EventFlag.OBSERVED not in flags

@@ -11,7 +11,7 @@ from ebpf_agent.api.backend import AgentInfo
 from ebpf_agent.cli.options import agent_options, json_option
 from ebpf_agent.cli.output import count, print_json, print_lines, print_table
 
-_HEADINGS = ("AGENT", "INSTANCE", "PROFILE", "IDENTITY", "USER", "TEAM", "AGE", "PIDS")
+_HEADINGS = ("AGENT", "INSTANCE", "PROFILE", "IDENTITY", "USER", "TEAM", "AGE", "STATE", "PIDS")
 _PIDS_SHOWN = 4
 
 
@@ -100,8 +100,14 @@ def _row(branch: str, agent: AgentInfo) -> tuple[str, ...]:
         agent.user,
         agent.team or "-",
         _age(max(0, time.time_ns() - agent.started) // 10**9),
+        _state(agent),
         pids,
     )
+
+
+def _state(agent: AgentInfo) -> str:
+    holds = {"frozen": agent.frozen, "quarantined": agent.quarantined}
+    return ",".join(word for word, held in holds.items() if held) or "running"
 
 
 def _age(seconds: int) -> str:

@@ -20,6 +20,10 @@ COMMANDS = {
     "ps": "agents",
     "events": "events",
     "kill": "agents",
+    "freeze": "controls",
+    "thaw": "controls",
+    "quarantine": "controls",
+    "release": "controls",
     "policy": "policy",
     "unload": "host",
 }

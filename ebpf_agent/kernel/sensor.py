@@ -16,7 +16,7 @@ from ebpf_agent.kernel.pins import Pins
 from ebpf_agent.kernel.ring import Ring
 
 # Raise this when a lasting map or a note changes its layout.
-FORMAT = 1
+FORMAT = 2
 
 _LASTING_MAPS = (
     *("tags", "scripts", "agents", "workspaces", "servers"),

@@ -26,6 +26,10 @@ CALLS = {
     "ListAgents": Client.agents,
     "Register": lambda client: client.register(pid=1, id="a"),
     "Kill": lambda client: client.kill("a"),
+    "Freeze": lambda client: client.freeze("a"),
+    "Thaw": lambda client: client.thaw("a"),
+    "Quarantine": lambda client: client.quarantine("a"),
+    "Release": lambda client: client.release("a"),
     "ReloadPolicy": Client.reload,
     "ListEvents": lambda client: list(client.events()),
 }
