@@ -13,15 +13,13 @@ from ebpf_agent.api import enrol_server
 from ebpf_agent.api.backend import Backend
 from ebpf_agent.api.gate import Gate
 from ebpf_agent.api.listener import listen
-from ebpf_agent.api.relay import Relay
+from ebpf_agent.api.relay import Relay, private_relay
 from ebpf_agent.api.service import DaemonService, HealthService
 from ebpf_agent.proto.api_pb2_grpc import add_DaemonServicer_to_server
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", 64 * 1024),
     ("grpc.max_concurrent_streams", 8),
-    # Anybody can find the inner socket. They are refused, and must not pile up there either.
-    ("grpc.max_allowed_incoming_connections", 1024),
     ("grpc.server_handshake_timeout_ms", 20_000),
     ("grpc.max_connection_idle_ms", 60_000),
 ]
@@ -29,7 +27,18 @@ _OPTIONS = [
 
 @asynccontextmanager
 async def serve(backend: Backend, run_dir: Path) -> AsyncIterator[None]:
-    relay = Relay()
+    with private_relay(run_dir / paths.INNER_DIR.name) as relay:
+        # The API opens last, so that whoever has waited for it can enrol.
+        async with (
+            _grpc_server(backend, relay),
+            listen(run_dir / paths.ENROL_SOCKET.name, partial(enrol_server.answer, backend)),
+            listen(run_dir / paths.API_SOCKET.name, relay.carry),
+        ):
+            yield
+
+
+@asynccontextmanager
+async def _grpc_server(backend: Backend, relay: Relay) -> AsyncIterator[None]:
     gate = Gate(backend, relay)
     server = grpc.aio.server(options=_OPTIONS)
     add_DaemonServicer_to_server(DaemonService(backend, gate), server)
@@ -37,11 +46,6 @@ async def serve(backend: Backend, run_dir: Path) -> AsyncIterator[None]:
     server.add_insecure_port(relay.address)
     await server.start()
     try:
-        # The API opens last, so that whoever has waited for it can enrol.
-        async with (
-            listen(run_dir / paths.ENROL_SOCKET.name, partial(enrol_server.answer, backend)),
-            listen(run_dir / paths.API_SOCKET.name, relay.carry),
-        ):
-            yield
+        yield
     finally:
         await server.stop(grace=None)

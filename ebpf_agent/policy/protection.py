@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ebpf_agent.abi import Action, Op
+from ebpf_agent.paths import INNER_DIR
 from ebpf_agent.policy import globs
 from ebpf_agent.policy.model import Layer, Protected, Rule, RuleInfo
 
@@ -22,7 +23,7 @@ def layer(protect: Protected) -> Layer:
             "no-admin-api",
             "An agent may not administer the daemon.",
             [Op.UNIX_CONNECT],
-            [protect.admin_socket],
+            [protect.admin_socket, protect.admin_socket.with_name(INNER_DIR.name)],
         ),
         _deny("no-daemon-state", "The daemon's state is not for agents.", both, protect.secret),
         _deny(

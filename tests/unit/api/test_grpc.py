@@ -15,7 +15,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from ebpf_agent import paths
-from ebpf_agent.api import feed, listener, peers, relay, server
+from ebpf_agent.api import feed, listener, peers, relay
 from ebpf_agent.api.client import Client, connect
 from ebpf_agent.api.dial import UnavailableError, dial
 from ebpf_agent.errors import Error, ForbiddenError, InputError, NotFoundError
@@ -92,10 +92,9 @@ def test_a_connection_ends_with_the_process_that_made_it(daemon, monkeypatch):
         client.status()
 
 
-def test_the_inner_socket_serves_nobody_directly(monkeypatch, request):
-    known = relay.Relay()
-    monkeypatch.setattr(server, "Relay", lambda: known)
-    request.getfixturevalue("daemon")
+def test_the_inner_socket_serves_nobody_directly(daemon, run_dir):
+    assert stat.S_IMODE((run_dir / "inner").stat().st_mode) == 0o700
+    known = relay.Relay(run_dir / "inner/api")
     with grpc.insecure_channel(known.address) as inner, pytest.raises(grpc.RpcError) as refusal:
         Client(inner, 60).status()
     assert refusal.value.code() == grpc.StatusCode.PERMISSION_DENIED
@@ -215,7 +214,7 @@ def test_stale_sockets_are_replaced_and_ours_removed(run_dir, request):
         with socket.socket(socket.AF_UNIX) as stale:
             stale.bind(str(path))
     daemon = request.getfixturevalue("daemon")
-    assert [stat.S_IMODE(path.stat().st_mode) for path in run_dir.iterdir()] == [0o666] * 2
+    assert [stat.S_IMODE(path.stat().st_mode) for path in run_dir.glob("*.sock")] == [0o666] * 2
     daemon.happen()
     with pytest.raises(UnavailableError), connect() as client:
         stream = client.events(follow=True)

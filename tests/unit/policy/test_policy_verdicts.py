@@ -131,6 +131,7 @@ def test_every_profile_protects_the_daemon(policy, tmp_path):
     assert loaded.rule("read", "/st*te/events.db") == "no-daemon-state"
     assert loaded.rule("read", "/state/events.db") is None
     assert loaded.rule("connect", "/x/admin.sock") == "no-admin-api"
+    assert loaded.rule("connect", "/x/inner/api") == "no-admin-api"
     assert loaded.rule("write", tmp_path / "policy.yaml") == "no-daemon-changes"
     assert loaded.rule("read", tmp_path / "policy.yaml") is None
     assert loaded.rule("read", "/proc/kcore") == "no-kernel-memory"
