@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import struct
+import subprocess
 import time
 from contextlib import suppress
 from errno import EACCES
@@ -20,7 +21,6 @@ from tests.kernel.harness import (
     ALICE,
     BOB,
     Died,
-    Refused,
     attempt,
     cli,
     make,
@@ -161,15 +161,17 @@ def test_quarantine_leaves_only_reading(daemon, quarantine, tmp, mode):
     with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix:
         unix.bind(str(tmp / "socket"))
         unix.listen()
+        addresses = {server: server.getsockname() for server in (tcp, unix)}
 
         def connect(server):
             with socket.socket(server.family) as client:
-                return attempt(client.connect, server.getsockname())
+                return attempt(client.connect, addresses[server])
 
         def work():
             for _ in range(3):  # so that the kernel remembers what it allows
                 outcome = [read(file), write(file), connect(tcp), connect(unix)]
-            return [*outcome, attempt(os.rename, file, file), spawn("/usr/bin/true")]
+            # Not `spawn`, which would be refused /dev/null before it came to the exec.
+            return [*outcome, attempt(os.rename, file, file), attempt(subprocess.run, "/bin/true")]
 
         def break_out():
             return [
@@ -180,10 +182,11 @@ def test_quarantine_leaves_only_reading(daemon, quarantine, tmp, mode):
                 attempt(socket.create_server, ("127.0.0.1", 0)),
             ]
 
-        with daemon.agent(work, work, break_out, work) as agent:
+        with daemon.agent(tcp.close, work, work, break_out, work) as agent:
+            agent.step()  # or the quarantine would end the listener that it inherited
             assert agent.step() == [0] * 6
             quarantine()
-            assert agent.step() == [0, *[EACCES] * 4, Refused(EACCES)]
+            assert agent.step() == [0, *[EACCES] * 5]
             assert agent.step() == [EACCES] * 5
             daemon.call("release", "tester")
             assert agent.step() == [0] * 6
