@@ -16,6 +16,7 @@ struct script {
 };
 
 MAP(scripts, TASK_STORAGE, 0, NO_PREALLOC, int, struct script);
+MAP(callers, TASK_STORAGE, 0, NO_PREALLOC, int, struct caller);
 
 /* Copies s->spare to s->second from its end, leaving out "." and what ".." cancels. */
 static enum step tidy_step(u32 round, struct judging *j)
@@ -111,12 +112,17 @@ HOOK_AS(before_exec, bprm_check_security, bprm_check)
 			return -ENOMEM;
 		*own = *tag;
 	}
+	struct caller *caller = bpf_task_storage_get(&callers, task, NULL, STORAGE_CREATE);
+
+	if (!caller)
+		return -ENOMEM;
 	if (!admit(&o, tag) || !begin(&o, OP_EXEC))
 		return -EACCES;
 	struct scratch *s = o.s;
 	int first = address_of(bprm->interp) == address_of(bprm->filename);
 	int elf = *(u32 *)bprm->buf == ELF_MAGIC;
 
+	keep_caller(s, caller);
 	s->arguments = (struct arguments){};
 	s->arguments.vector = exec_argv(&s->arguments.pointer_size);
 	/* An interpreter gets other arguments than these. */
@@ -136,7 +142,13 @@ HOOK_AS(before_exec, bprm_check_security, bprm_check)
 /* By now the exec can't fail, so a refusal is a kill. */
 INLINE int finish_late(struct operation *o, int resolved)
 {
+	struct task_struct *task = bpf_get_current_task_btf();
+	const struct caller *caller = bpf_task_storage_get(&callers, task, NULL, 0);
+
+	if (caller)
+		give_caller(o->s, caller);
 	judge_path(o->s, o->t, resolved);
+	o->s->trusted = 0; /* that was the old image */
 	if (o->s->outcome.enforced.action == ACTION_DENY)
 		o->s->outcome.enforced.action = ACTION_KILL;
 	return finish(o, 0);

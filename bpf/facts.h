@@ -61,16 +61,41 @@ GLOBAL int match_caller(struct scratch *s, const struct tables *t)
 	return !s->spare_matches.overflowed;
 }
 
+/* Puts s->caller's program in s->spare. Returns whether it has one. */
+INLINE int recall_caller(struct scratch *s)
+{
+	s->trustworthy = s->caller.trustworthy;
+	return copy_path(&s->spare, s->caller.path, s->caller.length) && s->caller.length;
+}
+
 /* Puts the calling program in s->spare. Returns whether it could be named. */
-INLINE int name_caller(struct scratch *s)
+GLOBAL int name_caller(struct scratch *s)
 {
 	const struct tag *tag = current_tag();
 
-	if (!tag || !resolve_caller(s))
+	if (s && s->caller.given)
+		return recall_caller(s);
+	if (!s || !tag || !resolve_caller(s))
 		return 0;
 	s->trustworthy = !(tag->flags & TAG_TAINTED) && !s->spare.outside &&
 			 !bpf_get_current_task_btf()->ptrace;
 	return 1;
+}
+
+INLINE void keep_caller(struct scratch *s, struct caller *kept)
+{
+	int named = name_caller(s) && length_of(&s->spare) < sizeof kept->path;
+
+	kept->given = 1;
+	kept->trustworthy = named && s->trustworthy;
+	kept->length = named ? length_of(&s->spare) : 0;
+	bpf_probe_read_kernel(kept->path, below(kept->length, sizeof kept->path),
+			      text_of(&s->spare));
+}
+
+INLINE void give_caller(struct scratch *s, const struct caller *kept)
+{
+	bpf_probe_read_kernel(&s->caller, sizeof s->caller, kept);
 }
 
 INLINE u32 globs_matched(const struct scratch *s, u32 condition)

@@ -116,6 +116,16 @@ INLINE int decide_attribute(u64 *ctx)
 
 HOOK(path_mknod)
 {
+	u32 major = ctx[3] >> 8 & 0xfff;
+
+	/* A new node is a second name for a device. Whiteouts and terminals are harmless, and the
+	 * kernel itself asks about /dev/null's neighbour, /dev/mem. */
+	if ((ctx[2] & S_IFMT) == S_IFCHR && major > 1 && major != 5) {
+		struct tag *tag = current_tag();
+
+		if (tag && GUARD(tag, OP_KERNEL, "device node"))
+			return -EACCES;
+	}
 	return decide_entry(ctx);
 }
 

@@ -9,6 +9,10 @@
 #define MS_PROPAGATION 0x1e0000
 #define TIOCSTI 0x5412
 #define TIOCLINUX 0x541c
+#define FIOSETOWN 0x8901
+#define SIOCSPGRP 0x8902
+#define F_SETOWN 8
+#define F_SETOWN_EX 15
 #define READING_FIRMWARE 1
 
 INLINE int guard_process(struct tag *tag, enum op op, struct task_struct *other)
@@ -47,6 +51,24 @@ HOOK(task_setrlimit)
 	return decide_signal(ARG(0));
 }
 
+/* A file signals its owner with no further check, so an agent may name only itself. */
+INLINE int refuse_owner(void)
+{
+	struct tag *tag = current_tag();
+
+	return tag && GUARD(tag, OP_SIGNAL, "file owner") ? -EACCES : 0;
+}
+
+HOOK(file_fcntl)
+{
+	if ((u32)ctx[1] != F_SETOWN)
+		return (u32)ctx[1] == F_SETOWN_EX ? refuse_owner() : 0;
+	const struct pid *pid = bpf_get_current_task_btf()->group_leader->thread_pid;
+	int owner = ctx[2];
+
+	return !owner || owner == number_at(pid, pid->level) ? 0 : refuse_owner();
+}
+
 /* Whether the /proc entry that is being opened or followed gives away more than `ps` shows. */
 INLINE int is_private_entry(void)
 {
@@ -74,11 +96,9 @@ INLINE int guard_unrecorded(struct tag *tag, enum op op)
 
 	if (!admit(&o, tag) || !begin(&o, op))
 		return -EACCES;
+	o.s->unrecorded = 1;
 	judge_unnamed(o.s, o.t, 0);
-	int refused = is_refused(o.s);
-
-	release(o.s);
-	return refused ? -EACCES : 0;
+	return finish(&o, 0) ? -EACCES : 0;
 }
 
 HOOK(ptrace_access_check)
@@ -104,6 +124,8 @@ HOOK(ptrace_access_check)
 /* Typing into a terminal hands a command to the shell that reads it next. */
 INLINE int decide_ioctl(u32 command)
 {
+	if (command == FIOSETOWN || command == SIOCSPGRP)
+		return refuse_owner();
 	if (command != TIOCSTI && command != TIOCLINUX)
 		return 0;
 	struct tag *tag = current_tag();

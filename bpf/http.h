@@ -37,7 +37,6 @@ INLINE u64 word(const char *letters)
 {
 	u64 number = 0;
 
-#pragma unroll
 	for (int i = 0; i < 8 && letters[i]; i++)
 		number = number << 8 | letters[i];
 	return number;

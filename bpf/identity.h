@@ -16,15 +16,17 @@ INLINE struct tag *current_tag(void)
 	return tag_of(bpf_get_current_task_btf());
 }
 
+INLINE u32 number_at(const struct pid *pid, u32 level)
+{
+	return PEEK(struct pid, address_of(pid) + level * SIZE(struct upid), numbers[0].nr);
+}
+
 /* A process's pid as the daemon sees it, or 0. */
 INLINE u32 pid_of(struct task_struct *task)
 {
-	struct pid *pid = task->group_leader->thread_pid;
+	const struct pid *pid = task->group_leader->thread_pid;
 
-	if (pid->level < host.pid_level)
-		return 0;
-	return PEEK(struct pid, address_of(pid) + host.pid_level * SIZE(struct upid),
-		    numbers[0].nr);
+	return pid->level < host.pid_level ? 0 : number_at(pid, host.pid_level);
 }
 
 /* Whether `instance` is `ancestor` or one of its sub-agents. */
@@ -67,5 +69,5 @@ INLINE struct agent *living_agent(const struct tag *tag)
 		bpf_send_signal(SIGKILL);
 		return NULL;
 	}
-	return agent;
+	return agent->holds & HOLD_EVERYTHING ? NULL : agent;
 }

@@ -15,6 +15,7 @@
 #define PF_IO_WORKER 0x10
 #define S_IFMT 0170000
 #define S_IFBLK 0060000
+#define S_IFCHR 0020000
 #define S_IFDIR 0040000
 #define S_IFLNK 0120000
 #define PROC_MAGIC 0x9fa0

@@ -44,6 +44,14 @@ MAP(recorded, LRU_HASH, 1 << 16, 0, u64, u8);
 /* The instance that listens on a Unix socket, by the socket's fingerprint. */
 MAP(servers, LRU_HASH, 4096, 0, u64, u32);
 
+/* A calling program, kept for a verdict that comes when it is no longer at hand. */
+struct caller {
+	u16 given;
+	u16 trustworthy;
+	u32 length; /* 0 if it could not be named, or is too long */
+	u8 path[512];
+};
+
 struct stream {
 	u32 first, next; /* sequence numbers */
 	u32 open;
@@ -56,13 +64,11 @@ struct watched {
 	struct destination to;
 	struct address first_address;
 	u16 first_port;
-	u8 datagram;
-	u8 trustworthy;
+	u16 datagram;
 	u64 birth;
 	u32 instance, pid, ppid, uid;
 	u32 network;
-	u32 program_length; /* 0 if it is too long */
-	u8 program[512];
+	struct caller caller;
 	struct stream sent, received;
 };
 

@@ -31,6 +31,8 @@ INLINE int admit(struct operation *o, struct tag *tag)
 INLINE void clear_outcome(struct scratch *s)
 {
 	s->outcome.enforced = s->outcome.observed = (struct verdict){NO_RULE};
+	if (s->quarantined)
+		s->outcome.enforced = (struct verdict){NO_RULE, ACTION_DENY, EVENT_QUARANTINED};
 	s->outcome.recorded = s->outcome.review_count = 0;
 }
 
@@ -48,8 +50,10 @@ INLINE int begin(struct operation *o, enum op op)
 	s->walk.view = o->agent->view;
 	s->op = op;
 	s->link.inode = 0;
-	s->known = s->wanted = s->viewpoint = s->trusted = s->own_server = s->alias =
-		s->no_default = 0;
+	s->known = s->wanted = s->viewpoint = s->trusted = s->own_server = 0;
+	s->alias = s->no_default = s->unrecorded = 0;
+	s->caller.given = 0;
+	s->quarantined = o->agent->holds & HOLD_QUARANTINE && op != OP_READ;
 	clear_outcome(s);
 	s->event.args_length = s->event.flags = 0;
 	s->target.start = s->target.end = MAX_PATH;
@@ -58,7 +62,8 @@ INLINE int begin(struct operation *o, enum op op)
 
 INLINE u64 operation_print(const struct operation *o)
 {
-	return mix(host.seed, (u64)o->t->generation << 32 | o->agent->instance);
+	return mix(mix(host.seed, o->agent->epoch),
+		   (u64)o->t->generation << 32 | o->agent->instance);
 }
 
 INLINE u64 *quiet_slot(u64 print)
@@ -127,7 +132,7 @@ INLINE u32 append(struct scratch *s, u32 at, struct name *name)
 
 GLOBAL int is_worth_reporting(struct scratch *s, const struct tables *t)
 {
-	if (!s || !t)
+	if (!s || !t || s->unrecorded)
 		return 0;
 	const struct verdict *enforced = &s->outcome.enforced, *observed = &s->outcome.observed;
 	const struct verdict *strictest = observed->action > enforced->action ? observed : enforced;
@@ -164,7 +169,7 @@ GLOBAL int describe(struct scratch *s, const struct tables *t)
 	e->pid = pid_of(task);
 	e->ppid = pid_of(task->real_parent);
 	e->uid = bpf_get_current_uid_gid();
-	if (resolve_caller(s))
+	if (name_caller(s))
 		e->program_length = append(s, e->args_length + e->target_length, &s->spare);
 	if ((s->op == OP_EXEC || s->outcome.review_count) &&
 	    resolve_path(s, &s->spare, &task->fs->pwd))

@@ -188,7 +188,7 @@ INLINE int finish_packet(struct scratch *s, const struct tables *t, const struct
 		e->pid = socket->pid;
 		e->ppid = socket->ppid;
 		e->uid = socket->uid;
-		copy_path(&s->spare, socket->program, socket->program_length);
+		recall_caller(s);
 		e->program_length = append(s, e->args_length + e->target_length, &s->spare);
 		report(s);
 	}
@@ -321,9 +321,8 @@ SEC("cgroup_skb/egress") int sent(struct __sk_buff *packet)
 				  take_parser(s, socket, &socket->sent, protocol)};
 
 	if (reading.parser) {
-		copy_path(&s->spare, socket->program, socket->program_length);
-		s->known = match_caller(s, o.t) && socket->program_length ? FACT_CALLER : 0;
-		s->trustworthy = socket->trustworthy;
+		give_caller(s, &socket->caller);
+		s->known = recall_caller(s) && match_caller(s, o.t) ? FACT_CALLER : 0;
 		bpf_loop(MAX_ROUNDS, send_step, &reading, 0);
 	}
 	int passes = reading.parser && !s->segment.refused;

@@ -136,6 +136,9 @@ struct scratch {
 	u32 alias;   /* s->second is judged, as another link to the file */
 	u32 invoked; /* s->second is judged too, by restrictive rules only */
 	u32 no_default;
+	u32 quarantined;
+	u32 unrecorded; /* ordinary programs try this by the way, so a refusal is no violation */
+	struct caller caller;
 	u32 chosen, mildest; /* among an address's names */
 	u32 compared, differs;
 	struct outcome outcome, before;

@@ -161,12 +161,7 @@ INLINE int watch(struct operation *o, const struct sock *sk, int stream)
 	new->ppid = pid_of(task->real_parent);
 	new->uid = bpf_get_current_uid_gid();
 	new->network = network_of(sk);
-	int named = name_caller(s) && length_of(&s->spare) < sizeof new->program;
-
-	new->trustworthy = named && s->trustworthy;
-	new->program_length = named ? length_of(&s->spare) : 0;
-	bpf_probe_read_kernel(new->program, below(new->program_length, sizeof new->program),
-			      text_of(&s->spare));
+	keep_caller(s, &new->caller);
 	bpf_map_update_elem(&watched, &cookie, new, ONLY_IF_ABSENT);
 	/* A stream keeps its first peer: a connect() that then fails must not relabel it. */
 	const struct watched *kept = bpf_map_lookup_elem(&watched, &cookie);
@@ -196,6 +191,8 @@ INLINE int decide_endpoint(struct tag *tag, enum op op, const struct socket *soc
 	struct scratch *s = o.s;
 	int watching = watches_hosts(s->instance, o.t);
 
+	/* libc connects to port 0 just to ask for a route, and does without an answer. */
+	s->unrecorded = op == OP_CONNECT && !e->port && socket->sk->sk_protocol == UDP;
 	s->peer.address = e->address;
 	s->peer.port = e->port;
 	s->peer.has_address = 1;

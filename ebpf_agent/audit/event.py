@@ -30,6 +30,7 @@ class Event(msgspec.Struct, kw_only=True, gc=False):
     count: int = 1
     args: list[str] | None = None
     cwd: str | None = None
+    host: str | None = None
     team: str | None = None
     decider: str | None = None
     truncated: bool = False
@@ -62,6 +63,7 @@ class _Line(msgspec.Struct, omit_defaults=True, gc=False):
     count: int
     args: list[str] | None = None
     cwd: str | None = None
+    host: str | None = None
     team: str | None = None
     decider: str | None = None
     truncated: bool = False
@@ -94,6 +96,7 @@ def to_json(event: Event) -> bytes:
         event.count,
         (event.args or []) if is_exec else None,
         (event.cwd or "") if is_exec else None,
+        event.host,
         event.team or None,
         event.decider or None,
         event.truncated,

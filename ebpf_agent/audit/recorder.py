@@ -82,6 +82,8 @@ class Recorder:
             event.program = redact(event.program)
             if event.args:
                 event.args = redact_args(event.args)
+            if event.host:
+                event.host = redact(event.host)
             if event.cwd:
                 event.cwd = redact(event.cwd)
         try:
@@ -131,7 +133,7 @@ class Recorder:
             boot_time = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
             events = []
             for record in self._decoder.decode(raw, boot_time):
-                if record.action in (Action.REVIEW, Action.KILL_AGENT):
+                if record.on_wire or record.action in (Action.REVIEW, Action.KILL_AGENT):
                     self._act(record)
                 events.append(record.event)
             self.append(events, position)

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 HEADER = struct.Struct("=2Q6I4H3B5x")  # abi.Event, which ctypes reads several times slower
 _TIME = abi.Event.time.size
 
-_OPS = {op: op.name.lower().removeprefix("unix_") for op in Op} | {Op.RAW_SOCKET: "connect"}
+_OPS = {op: op.name.lower().removeprefix("unix_") for op in Op} | dict.fromkeys(
+    (Op.LOOKUP, Op.RAW_SOCKET), "connect"
+)
 _VERDICTS = {
     Action.ALLOW: "allow",
     Action.FLAG: "flag",
@@ -29,6 +31,7 @@ _VERDICTS = {
     Action.KILL_AGENT: "kill",
 }
 _UNRESOLVED = "The target could not be named or read in full, so no rule could admit it."
+_QUARANTINED = "This agent is in quarantine, and may only read."
 _SECOND_NAME = "Under this name the file, or something beneath it, would escape the rule."
 
 
@@ -40,6 +43,7 @@ class Record(NamedTuple):
     birth: int
     action: int  # what the kernel did; ALLOW if it only observed
     rule: RuleInfo | None
+    on_wire: bool  # the kernel could only drop a packet
 
 
 class _Verdict(NamedTuple):
@@ -53,6 +57,7 @@ class _Verdict(NamedTuple):
     info: RuleInfo | None
     is_address: bool
     truncated: bool
+    on_wire: bool
 
 
 class Decoder:
@@ -90,7 +95,7 @@ class Decoder:
             uid=uid,
             program=_text(record[program_at:cwd_at]),
             op=verdict.op,
-            target=_endpoint(target) if verdict.is_address else _text(target) or "/",
+            target=_text(target) or "/",
             verdict=verdict.verdict,
             enforced=verdict.enforced,
             rule=verdict.rule,
@@ -101,11 +106,14 @@ class Decoder:
         )
         if verdict.op == "exec" or verdict.action == Action.REVIEW:
             event.cwd = _text(record[cwd_at : cwd_at + cwd_length]) or "/"
-        if args_length:
+        if verdict.is_address:
+            event.host = _text(record[HEADER.size : target_at]) or None
+            event.target = (event.host or ".") if op == Op.LOOKUP else _endpoint(target, event.host)
+        elif args_length:
             event.args = _text(record[HEADER.size : target_at]).removesuffix("\0").split("\0")
         if instance := self._instances.get(number):
             attribute(event, instance)
-        return Record(event, instance, birth, verdict.action, verdict.info)
+        return Record(event, instance, birth, verdict.action, verdict.info, verdict.on_wire)
 
     def _explain(self, number: int, rule: int, op: int, action: int, bits: int) -> _Verdict:
         flags = EventFlag(bits)
@@ -114,6 +122,8 @@ class Decoder:
         name, reason = (info.id, info.reason) if info else ("", "")
         if EventFlag.UNRESOLVED in flags:
             name, reason = "unresolved", _UNRESOLVED
+        if EventFlag.QUARANTINED in flags:
+            name, reason = "quarantine", _QUARANTINED
         if EventFlag.SECOND_NAME in flags:
             reason = f"{_SECOND_NAME} {reason}".strip()
         enforced = EventFlag.OBSERVED not in flags
@@ -130,6 +140,7 @@ class Decoder:
             info=info,
             is_address=EventFlag.ADDRESS in flags,
             truncated=EventFlag.TRUNCATED in flags,
+            on_wire=EventFlag.PACKET in flags,
         )
 
 
@@ -146,8 +157,10 @@ def _text(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
-def _endpoint(subject: bytes) -> str:
+def _endpoint(subject: bytes, host: str | None) -> str:
     port, address = int.from_bytes(subject[:2]), subject[3:]
+    if not address:
+        return f"{host}:{port}"
     if subject[2] == 4:
         return f"{socket.inet_ntoa(address)}:{port}"
     return f"[{socket.inet_ntop(socket.AF_INET6, address)}]:{port}"

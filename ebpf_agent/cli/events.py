@@ -51,6 +51,8 @@ def describe(event: dict[str, Any]) -> str:
     # Quoted, so that a name can't pass for the rule that follows it.
     if event["target"]:
         line += f" {shlex.join([event['target'], *event.get('args', ())[1:]])}"
+    if (host := event.get("host")) and not event["target"].startswith(host):
+        line += f" ({host})"
     if event.get("truncated"):
         line += " (truncated)"
     if event["count"] > 1:

@@ -79,7 +79,7 @@ def _question(event: Event, instance: Instance) -> Question:
         instance=instance.name,
         rule=event.rule,
         op=event.op,
-        target=event.target,
+        target=f"{event.host}:{event.target.rpartition(':')[2]}" if event.host else event.target,
         args=tuple(event.args or ()),
         cwd=event.cwd or "",
         program=event.program,

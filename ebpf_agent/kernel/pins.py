@@ -103,5 +103,3 @@ def _release(programs: Path) -> None:
         with Link.pinned(path):
             path.unlink()
     programs.rmdir()
-
-

@@ -16,10 +16,10 @@ from ebpf_agent.kernel.pins import Pins
 from ebpf_agent.kernel.ring import Ring
 
 # Raise this when a lasting map or a note changes its layout.
-FORMAT = 1
+FORMAT = 2
 
 _LASTING_MAPS = (
-    *("tags", "scripts", "agents", "workspaces", "servers"),
+    *("tags", "scripts", "callers", "agents", "workspaces", "servers"),
     *("policy", "links", "events", "recorded", "counters"),
     *("watched", "resolvers", "hosts_files", "answers", "questions"),
 )

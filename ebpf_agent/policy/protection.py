@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ebpf_agent.abi import Action, Op, RuleFlag
+from ebpf_agent.paths import INNER_DIR
 from ebpf_agent.policy import globs
 from ebpf_agent.policy.model import Layer, Protected, Rule, RuleInfo
 
@@ -44,9 +45,13 @@ _NAME_GUARDS = (
 NAME_GUARDS = frozenset(rule.info.id for rule in _NAME_GUARDS)
 
 
+def _patterns(*texts: str) -> tuple[globs.Glob, ...]:
+    return tuple(map(globs.parse, texts))
+
+
 def layer(protect: Protected) -> Layer:
     memory = [Path("/dev/mem"), Path("/dev/kmem"), Path("/dev/port"), Path("/proc/kcore")]
-    controls = [Path("/proc/sysrq-trigger"), Path("/sys/kernel/debug")]
+    controls = [Path("/proc/sysrq-trigger"), Path("/sys/kernel/debug"), Path("/sys/kernel/tracing")]
     both = Op.READ, Op.WRITE
     code = _deny("no-daemon-code", "An agent may not change the daemon.", [Op.WRITE], protect.code)
     rules = (
@@ -54,7 +59,7 @@ def layer(protect: Protected) -> Layer:
             "no-admin-api",
             "An agent may not administer the daemon.",
             [Op.UNIX_CONNECT],
-            [protect.admin_socket],
+            [protect.admin_socket, protect.admin_socket.with_name(INNER_DIR.name)],
         ),
         _deny("no-daemon-state", "The daemon's state is not for agents.", both, protect.secret),
         _deny(
@@ -66,6 +71,14 @@ def layer(protect: Protected) -> Layer:
         replace(code, seeks_links=False),
         _deny("no-kernel-memory", "The kernel's memory is not for agents.", both, memory),
         _deny("no-kernel-controls", "An agent may not steer the kernel.", [Op.WRITE], controls),
+        replace(
+            _deny("no-raw-disks", "A disk's controller gives the files on it.", both),
+            paths=_patterns("/dev/sg?*", "/dev/nvme?*", "/dev/ng?n*", "/dev/bsg/*"),
+        ),
+        replace(
+            _deny("no-cgroup-signals", "This would reach processes outside the agent.", [Op.WRITE]),
+            paths=_patterns("/sys/fs/cgroup/**/cgroup.kill", "/sys/fs/cgroup/**/cgroup.freeze"),
+        ),
         *_NAME_GUARDS,
     )
     defaults = (

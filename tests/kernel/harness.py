@@ -192,14 +192,15 @@ class Daemon:
         draft.replace(self.policy_file)
         return self.call("reload")
 
-    def profiles(self, *, deciders=None, **profiles):
+    def profiles(self, *, deciders=None, proxies=(), **profiles):
         policy = {"version": 1, "profiles": profiles, "deciders": deciders or {}}
+        policy |= {"proxies": proxies} if proxies else {}
         return self.load(yaml.safe_dump(json.loads(json.dumps(policy, default=str))))
 
-    def rules(self, *rules, **settings):
+    def rules(self, *rules, proxies=(), **settings):
         """Makes these the rules of the profile `test`. They get the ids r0, r1 and so on."""
         numbered = [{"id": f"r{index}", **rule} for index, rule in enumerate(rules)]
-        return self.profiles(test={"rules": numbered, **settings})
+        return self.profiles(test={"rules": numbered, **settings}, proxies=proxies)
 
     def agent(self, *steps, id="tester", profile="test", uid=0, **request):
         """A process that is already an agent, and waits for its first step."""

@@ -15,6 +15,7 @@ NUMBERS = {
     "iopl": 172,
     "init_module": 175,
     "unshare": 272,
+    "setns": 308,
     "bpf": 321,
     "open_tree": 428,
 }

@@ -105,6 +105,19 @@ def test_by_program_and_except_program(daemon, tmp):
         assert results == [0, 1, 1, 0]
 
 
+def test_an_exec_is_judged_and_recorded_by_the_program_that_called_it(daemon):
+    daemon.rules(
+        deny_exec("/bin/true", except_program="/usr/bin/env"),
+        deny_exec("/bin/false", by_program="/usr/bin/env", action="flag"),
+    )
+    commands = ["env", "true"], ["nice", "true"], ["env", "false"], ["nice", "false"]
+    assert daemon.run(lambda: [spawn(*command) for command in commands]) == [0, 126, 1, 1]
+    assert [(e["program"], e["verdict"]) for e in daemon.events(target="/usr/bin/false")] == [
+        ("/usr/bin/env", "flag"),
+        ("/usr/bin/nice", "allow"),
+    ]
+
+
 def test_an_exception_needs_a_program_that_the_agent_could_not_have_written(daemon, tmp):
     key = make(tmp / "key")
     owned = copy("/bin/cat", tmp / "owned/cat")

@@ -38,6 +38,8 @@ def reach(pid):
 def test_the_daemon_is_out_of_reach(daemon, tmp):
     daemon.rules()
     pid, code = daemon.process.pid, Path(ebpf_agent.__file__)
+    cgroup = Path("/sys/fs/cgroup/elsewhere")
+    cgroup.mkdir(exist_ok=True)
     attempts = {
         "api": lambda: connect(str(paths.API_SOCKET)),
         "socket": lambda: attempt(os.unlink, paths.ENROL_SOCKET),
@@ -45,6 +47,8 @@ def test_the_daemon_is_out_of_reach(daemon, tmp):
         "policy's directory": lambda: attempt(os.rename, daemon.state_dir.parent, "/tmp/moved"),
         "log": lambda: read(daemon.state_dir / "events.db"),
         "code": lambda: write(code),
+        "SIGIO": lambda: attempt(fcntl.fcntl, os.pipe()[0], fcntl.F_SETOWN, pid),
+        "cgroup": lambda: write(cgroup / "cgroup.kill"),
         "pins": lambda: attempt(os.unlink, pins.DIRECTORY / "tags"),
         "pins' mount": lambda: attempt(linux.call, "umount2", pins.DIRECTORY.parent, 2),
     }
@@ -62,6 +66,7 @@ def test_the_kernel_is_out_of_reach(daemon, tmp):
         "module": lambda: attempt(linux.call, "init_module", b"x" * 256, 256, ""),
         "ports": lambda: attempt(linux.call, "iopl", 3) and EACCES,
         "disk": lambda: write(tmp / "disk"),
+        "node": lambda: attempt(os.mknod, tmp / "scsi", stat.S_IFCHR, os.makedev(21, 0)),
         "memory": lambda: read("/dev/mem"),
         "terminal": lambda: attempt(fcntl.ioctl, os.openpty()[1], termios.TIOCSTI, b"x"),
     }

@@ -107,6 +107,9 @@ def test_listening(daemon, tmp):
 def test_replies_follow_listen_and_not_connect(daemon):
     daemon.rules(default={"connect": "deny"})
     server = socket.create_server(("127.0.0.1", 0))
-    with daemon.agent(lambda: server.accept()[0].send(b"hello")) as agent, server:
-        with socket.create_connection(server.getsockname()) as client:
-            assert (agent.step(), client.recv(5)) == (5, b"hello")
+    with (
+        daemon.agent(lambda: server.accept()[0].send(b"hello")) as agent,
+        server,
+        socket.create_connection(server.getsockname()) as client,
+    ):
+        assert (agent.step(), client.recv(5)) == (5, b"hello")

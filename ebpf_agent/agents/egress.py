@@ -1,0 +1,107 @@
+"""Ends connections that the kernel can only stall, and those that a new policy forbids."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from ctypes import c_uint64
+from pathlib import Path
+
+from ebpf_agent import abi
+from ebpf_agent.agents import connections
+from ebpf_agent.agents.instance import Instance
+from ebpf_agent.agents.registry import Registry
+from ebpf_agent.errors import InputError
+from ebpf_agent.kernel.sensor import Sensor
+from ebpf_agent.policy import walker
+from ebpf_agent.policy.compiler import Compiled
+
+_SO_COOKIE = 57
+
+
+class Egress:
+    def __init__(self, sensor: Sensor, registry: Registry, note: Callable[..., None]) -> None:
+        self._sensor, self._registry, self._note = sensor, registry, note
+        self._policy: Compiled | None = None
+        self._suspects: set[int] = set()
+
+    def hang_up_refused(self, instance: Instance) -> None:
+        """One search serves all the refusals of a batch."""
+        if not self._suspects:
+            asyncio.get_running_loop().call_soon(self._hang_up_refused)
+        self._suspects.add(instance.numbers[0])
+
+    def _hang_up_refused(self) -> None:
+        family, self._suspects = self._registry.family(self._suspects), set()
+        for *_, sock in self._sockets(family):
+            if (to := self._destination(sock)) and to.route == abi.Route.REFUSED:
+                connections.hang_up(sock)
+
+    def apply(self, policy: Compiled) -> None:
+        """Closes what the last policy allowed and this one refuses."""
+        before, self._policy = self._policy, policy
+        if not before:
+            return
+        listening = {
+            (instance.numbers[0], sock.getsockname()[1])
+            for instance, _, sock in self._sockets(self._registry.instances)
+            if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        }
+        for instance, pid, sock in self._sockets(self._registry.instances):
+            with suppress(OSError, InputError):  # it has no peer, or its process has gone
+                if (instance.numbers[0], sock.getsockname()[1]) not in listening:
+                    self._review(before, policy, instance, pid, sock)
+
+    def _review(
+        self, before: Compiled, after: Compiled, instance: Instance, pid: int, sock: socket.socket
+    ) -> None:
+        program = Path(f"/proc/{pid}/exe").readlink()
+        for target, host in self._peers(sock):
+            for binding in instance.bindings:
+                old, new = (
+                    walker.check(
+                        each, binding.profile, "connect", target, program=program, host=host
+                    )
+                    for each in (before, after)
+                )
+                if new.refused and new.rule and not old.refused:
+                    connections.hang_up(sock)
+                    self._note(
+                        "connect",
+                        instance,
+                        pid=pid,
+                        program=str(program),
+                        target=target,
+                        host=host,
+                        verdict="deny",
+                        rule=new.rule.id,
+                        reason=f"A new policy closed this connection. {new.rule.reason}".strip(),
+                    )
+                    return
+
+    def _peers(self, sock: socket.socket) -> Iterator[tuple[str, str | None]]:
+        """Where a socket leads, and through a proxy also where its last request went."""
+        address, port = sock.getpeername()[:2]
+        to = self._destination(sock)
+        host = bytes(to.host).partition(b"\0")[0].decode() or None if to else None
+        proxied = to and to.route == abi.Route.PROXY
+        yield _endpoint(address, port), None if proxied else host
+        if to and proxied and to.has_address:
+            yield _endpoint(socket.inet_ntop(socket.AF_INET6, bytes(to.address)), to.port), host
+        elif to and proxied:
+            yield f"{host}:{to.port}", None
+
+    def _destination(self, sock: socket.socket) -> abi.Destination | None:
+        cookie = c_uint64.from_buffer_copy(sock.getsockopt(socket.SOL_SOCKET, _SO_COOKIE, 8))
+        return self._sensor.maps["watched"].get(cookie, abi.Destination)
+
+    def _sockets(self, numbers: Collection[int]) -> Iterator[tuple[Instance, int, socket.socket]]:
+        for number, members in self._registry.members().items():
+            if number in numbers:
+                for member in members:
+                    for sock in connections.open_sockets(member.pid):
+                        yield self._registry.instances[number], member.pid, sock
+
+
+def _endpoint(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
