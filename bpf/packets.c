@@ -242,7 +242,7 @@ static enum step send_step(u32 round, struct reading *r)
 	if (segment->finding == FOUND_NONSENSE) {
 		bpf_probe_read_kernel(&s->peer, sizeof s->peer, &socket->to);
 		match_peer(s, t, 0);
-		s->matches.overflowed = 1;
+		s->matches.overflowed = s->no_default = 1;
 		count_votes(s, t);
 		p->protocol = PROTOCOL_OPAQUE; /* an observing profile lets it go on */
 	} else if (lookup) {

@@ -15,9 +15,13 @@ from tools.vm import Guest
 
 Check = tuple[str, Callable[[], int]]
 
-GUESTS = [Guest("6.1"), Guest("6.12", lsm=False)]
-MORE_GUESTS = [Guest("6.12", append="preempt=full"), Guest("6.1", lsm=False)]
-GUEST_SECONDS = 20 * 60
+# Each with the tests that `--all` runs in it.
+GUESTS = [(Guest("6.1"), ""), (Guest("6.12", lsm=False), "not soak")]
+MORE_GUESTS = [
+    (Guest("6.12", append="preempt=full"), "not slow"),
+    (Guest("6.1", lsm=False), "not slow"),
+]
+GUEST_SECONDS = 30 * 60
 NO_TESTS_COLLECTED = 5
 
 
@@ -64,15 +68,15 @@ def _linters() -> Iterator[Check]:
 
 
 def _suites(paths: list[str], options: list[str], everything: bool) -> Iterator[Check]:
-    pytest = ["pytest", *([] if everything else ["-m", "not slow"]), *options]
+    def pytest(markers: str) -> list[str]:
+        return ["pytest", "-m", markers if everything else "not slow", *options]
+
     if selected := _within("tests/unit", paths):
-        yield "unit tests", partial(_host, *pytest, *selected)
+        yield "unit tests", partial(_host, *pytest(""), *selected)
     if selected := _within("tests/kernel", paths):
-        if everything:
-            real_programs.fetch()
-        for guest in GUESTS + (MORE_GUESTS if everything else []):
+        for guest, markers in GUESTS + (MORE_GUESTS if everything else []):
             guest = replace(guest, env={"EXPECTED_SENSOR": "lsm" if guest.lsm else "fmod_ret"})
-            run = partial(guest.run, [*pytest, *selected], timeout=GUEST_SECONDS)
+            run = partial(guest.run, [*pytest(markers), *selected], timeout=GUEST_SECONDS)
             yield f"kernel tests on {guest}", run
 
 

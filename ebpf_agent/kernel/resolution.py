@@ -73,7 +73,7 @@ def parse_hosts(text: str) -> dict[bytes, abi.HostNames]:
     for first, *names in _lines(text):
         # Block lists map names to 0.0.0.0, which is no peer.
         if (address := _address(first)) and not address.is_unspecified:
-            found[_packed(address)] += names
+            found[_packed(address)] += map(str.lower, names)
     hosts = {}
     for packed, names in list(found.items())[:_MAX_ADDRESSES]:
         kept = list(dict.fromkeys(names))[: abi.MAX_HOSTS_PER_ADDRESS]

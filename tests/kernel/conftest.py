@@ -17,7 +17,7 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 from tests.kernel.harness import ALICE, BOB, Daemon
 
-TEST_SECONDS = 600
+TEST_SECONDS = 900
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,6 +9,7 @@ from ebpf_agent.policy.compiler import compile_policy
 from ebpf_agent.policy.loader import load
 from ebpf_agent.policy.walker import check
 from tests import globs
+from tests.kernel import linux
 from tests.kernel.harness import ALICE, attempt, deny_file, make, read, spawn, write
 
 
@@ -198,6 +199,27 @@ def test_a_remembered_verdict_does_not_outlive_a_rename_or_a_reload(daemon, tmp)
         assert [agent.step(), agent.step()] == [EACCES, 0]
         daemon.rules(deny_file(other))
         assert agent.step() == EACCES
+
+
+def test_a_remembered_directory_does_not_outlive_a_mount_or_its_removal(daemon, tmp):
+    make(tmp / "open/a"), make(tmp / "shut/b")
+    daemon.rules(deny_file(tmp / "shut/**", tmp / "*/hooks/*", access="read"))
+
+    def recreate():
+        for name in ["harmless", "hooks"] * 20:
+            file = make(tmp / "open" / name / "file")
+            yield read(file)
+            file.unlink(), file.parent.rmdir()
+
+    steps = lambda: list(recreate()), lambda: read(tmp / "open/a"), lambda: read(tmp / "open/b")
+    with daemon.agent(*steps) as agent:
+        assert [agent.step(), agent.step()] == [[0, EACCES] * 20, 0]
+        linux.mount(tmp / "shut", tmp / "open", flags=linux.BIND)
+        try:
+            daemon.call("reload")
+            assert agent.step() == EACCES
+        finally:
+            linux.call("umount2", tmp / "open", 0)
 
 
 def test_names_that_are_not_text_survive(daemon, tmp):

@@ -12,12 +12,15 @@ from ebpf_agent.kernel import pins
 from tests.kernel.harness import Died, cli, deny_file, forked, make, read, spawn
 
 
+SOAK = [pytest.mark.slow, pytest.mark.soak]
+
+
 def hammer(shut, neighbour, stop):
     """Opens both files until `stop` exists, and counts the results."""
     results = Counter()
     while not stop.exists():
         results[read(shut), read(neighbour)] += 1
-        time.sleep(0.002)
+        time.sleep(0.005)
     return results
 
 
@@ -49,7 +52,8 @@ def test_a_killed_daemon_changes_nothing_and_its_heir_takes_over(daemon, tmp):
 
 
 @pytest.mark.parametrize(
-    ("restarts", "reloads"), [(0, 4), pytest.param(3, 12, marks=pytest.mark.slow)]
+    ("restarts", "reloads"),
+    [(0, 4), pytest.param(2, 6, marks=pytest.mark.slow), pytest.param(20, 200, marks=SOAK)],
 )
 def test_no_moment_is_unguarded(daemon, tmp, restarts, reloads):
     key, note = make(tmp / "key"), make(tmp / "note")

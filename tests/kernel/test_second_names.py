@@ -57,6 +57,12 @@ def test_hard_links_old_and_new(daemon, tmp):
     assert daemon.run(attempts) == (EACCES, [EACCES, 0], 0)
 
 
+def test_an_old_hard_link_to_a_denied_program(daemon, tmp):
+    os.link(shutil.copy("/bin/true", tmp / "tool"), tmp / "old")
+    daemon.rules({"exec": {"program": tmp / "tool"}, "action": "deny"})
+    assert daemon.run(lambda: (spawn(tmp / "old"), spawn("true"))) == (Refused(EACCES), 0)
+
+
 def test_no_rename_sheds_a_restriction(daemon, tmp):
     names = "top/keys/a", "top/keys/b", "top/other/c", "certs/x.pem", "certs2/x.pem", "ws/data/d"
     for name in *names, "pub/e":

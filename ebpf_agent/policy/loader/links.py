@@ -21,7 +21,7 @@ def find_links(
         parts
         for rule in rules
         if rule.seeks_links and rule.info.action >= Action.DENY
-        if {Op.READ, Op.WRITE}.intersection(rule.ops)
+        if {Op.EXEC, Op.READ, Op.WRITE}.intersection(rule.ops)
         for glob in rule.paths
         if glob.base is not Base.WORKSPACE and not glob.floating
         for parts in speller.real(glob)
