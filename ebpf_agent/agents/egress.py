@@ -1,6 +1,7 @@
 """Ends connections that the kernel can only stall, and those that a new policy forbids."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -17,6 +18,8 @@ from ebpf_agent.policy import walker
 from ebpf_agent.policy.compiler import Compiled
 
 _SO_COOKIE = 57
+
+log = logging.getLogger(__name__)
 
 
 class Egress:
@@ -99,8 +102,11 @@ class Egress:
         for number, members in self._registry.members().items():
             if number in numbers:
                 for member in members:
-                    for sock in connections.open_sockets(member.pid):
-                        yield self._registry.instances[number], member.pid, sock
+                    try:
+                        for sock in connections.open_sockets(member.pid):
+                            yield self._registry.instances[number], member.pid, sock
+                    except OSError as error:
+                        log.error("can't reach the sockets of process %d: %s", member.pid, error)
 
 
 def _endpoint(address: str, port: int) -> str:
