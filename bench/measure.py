@@ -20,7 +20,7 @@ DIRECTORY = Path("/tmp/bench")
 PROBE = DIRECTORY / "probe"
 PREFIX = f"{DIRECTORY}/workspace/project/src/components/modules-"  # 58 bytes with its number
 ROUNDS = 5
-BATCHES = {"reopen": 5000, "open": 2000, "connect": 5000, "spawn": 200}
+BATCHES = {"reopen": 5000, "open": 2000, "scatter": 400, "connect": 5000, "spawn": 200}
 FLOOD = 100_000
 
 
@@ -49,7 +49,7 @@ class Probe:
         count = BATCHES[operation]
         totals = []
         for first in range(0, ROUNDS * count, count):
-            first = first if operation == "open" else FLOOD
+            first = first if operation in ("open", "scatter") else FLOOD
             if daemon:
                 elapsed, used = self.batch(operation, first, count, daemon.clock)
                 totals.append(elapsed + daemon.settle() - used)
@@ -69,6 +69,9 @@ def main(probe: str, *options: str) -> None:
     outsider = Probe()
     outsider.batch("create", 0, FLOOD if flood else ROUNDS * BATCHES["open"])
     outsider.batch("create", FLOOD, 1)
+    for number in range(ROUNDS * BATCHES["scatter"]):
+        Path(f"{PREFIX}{number:04}").mkdir()
+        Path(f"{PREFIX}{number:04}/f").touch()
     bare = {operation: outsider.cost(operation) for operation in BATCHES}
 
     progress("with the daemon")

@@ -1,6 +1,7 @@
 /* Times batches of one operation.
  *
- * Usage: probe PREFIX. File number N is PREFIX followed by N in six digits.
+ * Usage: probe PREFIX. File number N is PREFIX followed by N in six digits, or for "scatter" by
+ * four digits and "/f".
  * Each request on stdin is a line, "OPERATION FIRST_FILE COUNT CLOCK", and its reply is a line,
  * "ERRNO NANOSECONDS READING". READING is CLOCK's value at the batch's end: given the daemon's CPU
  * clock, it lets the caller add the work that the daemon had left to do.
@@ -73,8 +74,10 @@ static const struct kind {
 	const char *name;
 	operation *run;
 	int stride; /* 1 moves on to the next file each time */
+	const char *format;
 } kinds[] = {
-	{"create", create_file, 1},	{"open", read_file, 1},	  {"reopen", read_file, 0},
+	{"create", create_file, 1},	{"open", read_file, 1},
+	{"reopen", read_file, 0},	{"scatter", read_file, 1, "%s%04d/f"},
 	{"connect", connect_socket, 0}, {"spawn", spawn_self, 0},
 };
 
@@ -94,7 +97,7 @@ static void batch(const struct kind *kind, const char *prefix, int first, int co
 	int error = paths ? 0 : ENOMEM;
 
 	for (int i = 0; !error && i <= (count - 1) * kind->stride; i++)
-		snprintf(paths + i * size, size, "%s%06d", prefix, first + i);
+		snprintf(paths + i * size, size, kind->format ?: "%s%06d", prefix, first + i);
 
 	long long start = nanoseconds(CLOCK_MONOTONIC);
 

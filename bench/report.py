@@ -7,6 +7,7 @@ from typing import Any
 OPERATIONS = {
     "reopen": ("open and close, a file seen before", "12,300", 800),
     "open": ("the same, a new file", "12,300", 5000),
+    "scatter": ("the same, a new file in a new directory", "12,300", 5000),
     "outsider": ("the same, by a process that is no agent", "not measured", 400),
     "connect": ("socket, connect and close", "5,000", 1200),
     "spawn": ("fork, exec and exit, recorded", "490,000", 200_000),
