@@ -208,6 +208,8 @@ struct msghdr {
 	void *msg_name;
 	int msg_namelen;
 	u32 msg_flags;
+	void *msg_control;
+	unsigned long msg_controllen;
 };
 struct bpf_iter_meta {
 	struct seq_file *seq;

@@ -12,6 +12,9 @@ enum family {
 enum socket_type { SOCK_STREAM = 1, SOCK_DGRAM = 2 };
 enum ip_protocol { ICMP = 1, TCP = 6, UDP = 17, ICMPV6 = 58, MPTCP = 262 };
 
+enum { SOL_IP = 0, IP_OPTIONS = 4, IP_RETOPTS = 7 };
+enum { SOL_IPV6 = 41, IPV6_2292RTHDR = 5, IPV6_2292PKTOPTIONS = 6, IPV6_RTHDR = 57 };
+
 #define MSG_FASTOPEN 0x20000000
 
 struct endpoint {
@@ -231,11 +234,66 @@ HOOK(socket_connect)
 	return decide_peer(ARG(0), ARG(1), 0);
 }
 
+/* A source route sends a packet first to an address that no hook is shown. */
+INLINE int sets_route(int level, int option)
+{
+	if (level == SOL_IP)
+		return option == IP_OPTIONS || option == IP_RETOPTS;
+	return level == SOL_IPV6 &&
+	       (option == IPV6_RTHDR || option == IPV6_2292RTHDR || option == IPV6_2292PKTOPTIONS);
+}
+
+INLINE int refuse_route(void)
+{
+	struct tag *tag = current_tag();
+
+	return tag && GUARD(tag, OP_RAW_SOCKET, "source route") ? -EACCES : 0;
+}
+
+HOOK(socket_setsockopt)
+{
+	return sets_route(ctx[1], ctx[2]) && (int)ctx[2] != IP_RETOPTS ? refuse_route() : 0;
+}
+
+struct controls {
+	u64 at, end;
+	u64 routed;
+};
+
+static enum step control_step(u32 round, struct controls *c)
+{
+	struct {
+		u64 length;
+		int level, type;
+	} header;
+
+	if (c->at + sizeof header > c->end ||
+	    bpf_probe_read_kernel(&header, sizeof header, (void *)c->at) ||
+	    header.length < sizeof header)
+		return DONE;
+	c->routed = sets_route(header.level, header.type);
+	c->at += (header.length + 7) & ~7ull;
+	return again_if(!c->routed);
+}
+
+/* Whether a message's ancillary data holds a source route. */
+GLOBAL int carries_route(u64 at, u64 length)
+{
+	struct controls controls = {at, at + length};
+
+	bpf_loop(MAX_ROUNDS, control_step, &controls, 0);
+	return controls.routed;
+}
+
 HOOK(socket_sendmsg)
 {
 	const struct socket *socket = ARG(0);
 	const struct msghdr *message = ARG(1);
 
+	if (message->msg_controllen && is_inet(socket->sk) && current_tag() &&
+	    carries_route(address_of(message->msg_control), message->msg_controllen) &&
+	    refuse_route())
+		return -EACCES;
 	if (!message->msg_namelen ||
 	    (socket->type == SOCK_STREAM && !(message->msg_flags & MSG_FASTOPEN)))
 		return 0;

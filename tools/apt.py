@@ -16,7 +16,6 @@ PACKAGES = [
     "ca-certificates",
     "cpio",
     "curl",
-    "debian-archive-keyring",
     "dnsmasq-base",
     "e2fsprogs",
     "gcc",
@@ -37,9 +36,10 @@ if sys.base_prefix == "/usr":
     PACKAGES.append(f"python3.{sys.version_info.minor}-venv")
 
 BOOKWORM = """\
-deb [arch=amd64 signed-by={keyring}] http://example.com/debian bookworm main
-deb [arch=amd64 signed-by={keyring}] http://example.com/debian-security bookworm-security main
-""".format(keyring="/usr/share/keyrings/debian-archive-keyring.gpg")
+deb [arch=amd64 signed-by={keyring}] {mirror} bookworm main
+deb [arch=amd64 signed-by={keyring}] {mirror}-security bookworm-security main
+"""
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
 def install(packages: Sequence[str] = PACKAGES) -> None:
@@ -74,6 +74,15 @@ def unpack(package: str, directory: Path) -> None:
         run("dpkg-deb", "-x", next(Path(download).glob("*.deb")), directory)
 
 
+def _mirror() -> str:
+    """Debian's archive: DEBIAN_MIRROR, or else the one that debootstrap would use."""
+    install(["debian-archive-keyring", "debootstrap"])
+    default = re.search(r'DEF_MIRROR="(\S+/debian)"', Path("/usr/sbin/debootstrap").read_text())
+    if mirror := os.environ.get("DEBIAN_MIRROR") or (default and default[1]):
+        return mirror.rstrip("/")
+    raise DevError("set DEBIAN_MIRROR to a Debian archive, such as https://example.com/debian")
+
+
 @functools.cache
 def _bookworm() -> list[str]:
     """Options for a private, fresh apt state, so that every host tests the same kernels."""
@@ -89,7 +98,7 @@ def _bookworm() -> list[str]:
     # Debian 12's own sources may name a nearer mirror.
     if "VERSION_CODENAME=bookworm" not in Path("/etc/os-release").read_text():
         say("This is not Debian 12: taking the guest's packages from Debian's archive")
-        (state / "sources.list").write_text(BOOKWORM)
+        (state / "sources.list").write_text(BOOKWORM.format(keyring=KEYRING, mirror=_mirror()))
         settings |= {"Dir::Etc::SourceList": state / "sources.list", "Dir::Etc::SourceParts": "-"}
     options = [f"-o{key}={value}" for key, value in settings.items()]
     run("apt-get", *options, "-q", "update")

@@ -136,6 +136,22 @@ def test_sockets_that_hide_their_peers_are_refused_where_peers_matter(daemon):
     assert daemon.run(lambda: attempt(socket.socket, *kinds[0]), profile="baseline") == 0
 
 
+def test_a_source_route_cannot_take_a_packet_to_a_denied_address(daemon):
+    daemon.rules({"connect": {"address": "127.0.0.2"}, "action": "deny"})
+    route = bytes([131, 7, 4, 127, 0, 0, 2, 0])
+    ttl = (socket.SOL_IP, socket.IP_TTL, (9).to_bytes(4, "little"))
+
+    def attempts():
+        sock, to = socket.socket(type=SOCK_DGRAM), ("127.0.0.3", 9)
+        return [
+            attempt(sock.setsockopt, socket.SOL_IP, socket.IP_OPTIONS, route),
+            attempt(sock.sendmsg, [b"x"], [ttl, (socket.SOL_IP, socket.IP_RETOPTS, route)], 0, to),
+            attempt(sock.sendmsg, [b"x"], [ttl], 0, to),
+        ]
+
+    assert daemon.run(attempts) == [EACCES, EACCES, 0]
+
+
 def test_other_spellings_of_an_address(daemon):
     daemon.rules({"connect": {"address": ["127.0.0.1", "127.0.0.5", "::1"]}, "action": "deny"})
 

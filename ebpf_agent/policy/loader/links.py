@@ -13,12 +13,14 @@ from ebpf_agent.policy.loader.mounts import Mounts
 from ebpf_agent.policy.loader.spellings import Speller
 from ebpf_agent.policy.model import Rule
 
+MAX_LINKS = 30_000  # the kernel's table holds two policies' worth during a reload
+
 
 def find_links(
     rules: Iterable[Rule], speller: Speller, mounts: Mounts
 ) -> dict[tuple[int, int], list[bytes]]:
     patterns = {
-        parts
+        parts: rule.info
         for rule in rules
         if rule.seeks_links and rule.info.action >= Action.DENY
         if {Op.EXEC, Op.READ, Op.WRITE}.intersection(rule.ops)
@@ -27,13 +29,20 @@ def find_links(
         for parts in speller.real(glob)
     }
     trees = defaultdict(set)
-    for prefix, rest in map(globs.literal_prefix, patterns):
+    blamed = {}
+    for parts, info in patterns.items():
+        prefix, rest = globs.literal_prefix(parts)
         trees[prefix].add(rest)
-    names = defaultdict(set)
+        blamed[prefix] = info
+    names, found = defaultdict(set), 0
     for prefix, rests in trees.items():
         if (device := mounts.device(prefix)) is not None:
             for inode, path in _scan(prefix, rests, device, mounts):
                 names[device, inode].add(globs.join(path))
+                if (found := found + 1) > MAX_LINKS:
+                    raise blamed[prefix].error(
+                        f"over the limit of {MAX_LINKS:,} protected files with other hard links"
+                    )
     return {key: sorted(paths) for key, paths in names.items()}
 
 

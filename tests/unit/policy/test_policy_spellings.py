@@ -2,7 +2,9 @@ import os
 
 import pytest
 
+from ebpf_agent.errors import InputError
 from ebpf_agent.policy import globs, loader
+from ebpf_agent.policy.loader import links
 from ebpf_agent.policy.loader.mounts import Mounts
 
 MOUNTINFO = rb"""
@@ -98,3 +100,11 @@ def test_hard_links_of_refused_files_are_found(rules, home, tmp_path, monkeypatc
     )
     key = home / "keys/deep/a.pem"
     assert loaded.policy.links == {(8 << 20 | 1, key.stat().st_ino): [bytes(key)]}
+
+
+def test_too_many_hard_links_are_refused_with_the_rule(rules, home, monkeypatch):
+    monkeypatch.setattr(links, "MAX_LINKS", 1)
+    (home / "a").touch()
+    (home / "b").hardlink_to(home / "a")
+    with pytest.raises(InputError, match=r"over the limit of 1 protected files.*in rule"):
+        rules("file: {path: ~/*}, action: deny")
