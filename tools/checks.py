@@ -74,6 +74,8 @@ def _suites(paths: list[str], options: list[str], everything: bool) -> Iterator[
     if selected := _within("tests/unit", paths):
         yield "unit tests", partial(_host, *pytest(""), *selected)
     if selected := _within("tests/kernel", paths):
+        if everything:
+            real_programs.fetch()
         for guest, markers in GUESTS + (MORE_GUESTS if everything else []):
             guest = replace(guest, env={"EXPECTED_SENSOR": "lsm" if guest.lsm else "fmod_ret"})
             run = partial(guest.run, [*pytest(markers), *selected], timeout=GUEST_SECONDS)

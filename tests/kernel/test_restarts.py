@@ -11,7 +11,6 @@ from ebpf_agent.api.enrol_client import enrol
 from ebpf_agent.kernel import pins
 from tests.kernel.harness import Died, cli, deny_file, forked, make, read, spawn
 
-
 SOAK = [pytest.mark.slow, pytest.mark.soak]
 
 

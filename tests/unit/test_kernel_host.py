@@ -36,8 +36,8 @@ def names(entries, count):
 
 
 def test_resolv_conf():
-    text = "# x\r\nnameserver 192.0.2.1\r\nnameserver nonsense\nnameserver fe80::1%eth0\nsearch A.example. b"
-    found = parse_resolvers(text)
+    servers = [f"nameserver {text}" for text in ("192.0.2.1", "nonsense", "fe80::1%eth0")]
+    found = parse_resolvers("\r\n".join(["# x y", *servers, "search A.example. b"]))
     assert [bytes(each).hex() for each in found.addresses[: found.count]] == [
         "00000000000000000000ffffc0000201",
         "fe800000000000000000000000000001",
