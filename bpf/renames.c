@@ -197,11 +197,14 @@ INLINE int decide_new_name(struct operation *o, const struct path *directory, st
 
 	if (!resolve(s, &s->second, address_of(directory->mnt), address_of(old)))
 		judge_unnamed(s, o->t, 1);
+	const struct inode *inode = old->d_inode;
+	u32 type = inode ? inode->i_mode & S_IFMT : 0;
+
 	s->move.symlink = 0;
-	s->move.directory = (old->d_inode->i_mode & S_IFMT) == S_IFDIR;
+	s->move.directory = type == S_IFDIR;
 	compare(s, o->t, 0);
 	/* A symlink may lead to a tree, which it puts in place under its new name. */
-	s->move.symlink = (old->d_inode->i_mode & S_IFMT) == S_IFLNK;
+	s->move.symlink = type == S_IFLNK;
 	if (s->move.directory | s->move.symlink)
 		compare(s, o->t, 1);
 	return finish(o, 0);

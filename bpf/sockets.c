@@ -32,7 +32,8 @@ struct inet_address {
 
 INLINE int is_inet(const struct sock *sk)
 {
-	return sk->__sk_common.skc_family == AF_INET || sk->__sk_common.skc_family == AF_INET6;
+	return sk &&
+	       (sk->__sk_common.skc_family == AF_INET || sk->__sk_common.skc_family == AF_INET6);
 }
 
 INLINE struct endpoint own_endpoint(const struct sock *sk)
@@ -173,11 +174,11 @@ INLINE int watch(struct operation *o, const struct sock *sk, int stream)
 				    kept->first_port == s->peer.port));
 }
 
-INLINE int decide_endpoint(struct tag *tag, enum op op, const struct socket *socket,
+INLINE int decide_endpoint(struct tag *tag, enum op op, const struct sock *sk,
 			   const struct endpoint *e)
 {
 	const struct counters *count = slot_of(&counters, 0);
-	int stream = socket->type == SOCK_STREAM;
+	int stream = sk->sk_type == SOCK_STREAM;
 	struct operation o;
 
 	if (!count || !admit(&o, tag))
@@ -195,16 +196,16 @@ INLINE int decide_endpoint(struct tag *tag, enum op op, const struct socket *soc
 	int watching = watches_hosts(s->instance, o.t);
 
 	/* libc connects to port 0 just to ask for a route, and does without an answer. */
-	s->unrecorded = op == OP_CONNECT && !e->port && socket->sk->sk_protocol == UDP;
+	s->unrecorded = op == OP_CONNECT && !e->port && sk->sk_protocol == UDP;
 	s->peer.address = e->address;
 	s->peer.port = e->port;
 	s->peer.has_address = 1;
 	clear_host(&s->peer.host);
 	if (watching && op == OP_CONNECT) {
-		judge_by_name(s, o.t, network_of(socket->sk), stream);
+		judge_by_name(s, o.t, network_of(sk), stream);
 		if (stream || e->port == DNS_PORT) {
 			print = 0;
-			if (!is_refused(s) && !watch(&o, socket->sk, stream))
+			if (!is_refused(s) && !watch(&o, sk, stream))
 				judge_unnamed(s, o.t, 1);
 		}
 	} else {
@@ -219,14 +220,14 @@ INLINE int decide_endpoint(struct tag *tag, enum op op, const struct socket *soc
 INLINE int decide_peer(const struct socket *socket, const void *sockaddr, int sending)
 {
 	struct tag *tag = current_tag();
+	const struct sock *sk = socket->sk;
 	struct endpoint peer;
 
 	/* A socket without a file is the kernel's own, such as that of an NFS mount. */
-	if (!tag || !socket->file || !is_inet(socket->sk) ||
-	    !read_endpoint(&peer, socket->sk, sockaddr, sending))
+	if (!tag || !socket->file || !is_inet(sk) || !read_endpoint(&peer, sk, sockaddr, sending))
 		return 0;
-	specify(&peer, socket->sk);
-	return decide_endpoint(tag, OP_CONNECT, socket, &peer);
+	specify(&peer, sk);
+	return decide_endpoint(tag, OP_CONNECT, sk, &peer);
 }
 
 HOOK(socket_connect)
@@ -387,26 +388,28 @@ HOOK(unix_may_send)
 HOOK(socket_listen)
 {
 	const struct socket *socket = ARG(0);
+	const struct sock *sk = socket->sk;
 	struct tag *tag = current_tag();
 
-	if (tag && socket->sk->__sk_common.skc_family == AF_UNIX)
-		return decide_unix(tag, OP_UNIX_LISTEN, address_of(socket->sk));
-	if (!tag || !is_inet(socket->sk))
+	if (tag && sk && sk->__sk_common.skc_family == AF_UNIX)
+		return decide_unix(tag, OP_UNIX_LISTEN, address_of(sk));
+	if (!tag || !is_inet(sk))
 		return 0;
-	struct endpoint own = own_endpoint(socket->sk);
+	struct endpoint own = own_endpoint(sk);
 
-	return decide_endpoint(tag, OP_LISTEN, socket, &own);
+	return decide_endpoint(tag, OP_LISTEN, sk, &own);
 }
 
 /* A datagram socket listens by choosing its port. */
 HOOK(socket_bind)
 {
 	const struct socket *socket = ARG(0);
+	const struct sock *sk = socket->sk;
 	struct tag *tag = current_tag();
 	struct endpoint own;
 
-	if (!tag || socket->type != SOCK_DGRAM || !is_inet(socket->sk) ||
-	    !read_endpoint(&own, socket->sk, ARG(1), 1) || !own.port)
+	if (!tag || socket->type != SOCK_DGRAM || !is_inet(sk) ||
+	    !read_endpoint(&own, sk, ARG(1), 1) || !own.port)
 		return 0;
-	return decide_endpoint(tag, OP_LISTEN, socket, &own);
+	return decide_endpoint(tag, OP_LISTEN, sk, &own);
 }
