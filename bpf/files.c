@@ -33,7 +33,7 @@ HOOK(file_open)
 	struct operation o;
 
 	if (!tag)
-		return 0;
+		return notice_open(file), 0;
 	if (!admit(&o, tag))
 		return -EACCES;
 	const struct vfsmount *vfsmount = file->f_path.mnt;

@@ -4,6 +4,7 @@
  * the policy's automata (automata.h), weighs the rules that match (verdicts.h), and reports and
  * acts (operation.h). */
 #include "tasks.c"
+#include "discovery.c"
 #include "files.c"
 #include "renames.c"
 #include "exec.c"

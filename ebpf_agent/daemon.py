@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from contextlib import closing, suppress
+from functools import partial
 from importlib.metadata import version
 from os import getpid
 from pathlib import Path
@@ -15,14 +16,21 @@ from ebpf_agent import paths
 from ebpf_agent.abi import Action
 from ebpf_agent.agents import cgroups, enrolment, processes
 from ebpf_agent.agents.controls import Controls
+from ebpf_agent.agents.discovery import Discovery
 from ebpf_agent.agents.egress import Egress
 from ebpf_agent.agents.instance import Instance
 from ebpf_agent.agents.registry import Registry
+from ebpf_agent.api import approvals
 from ebpf_agent.api.backend import AgentInfo, Caller, Enrolment, Killed, Status
-from ebpf_agent.api.server import serve
+from ebpf_agent.api.server import AddService, serve
+from ebpf_agent.assembly import Assembly
 from ebpf_agent.audit.recorder import Recorder
 from ebpf_agent.audit.records import Decoder, Record
+from ebpf_agent.audit.settings import Settings
 from ebpf_agent.audit.store import Store
+from ebpf_agent.audit.upkeep import Upkeep
+from ebpf_agent.deciders.approvals import Approvals
+from ebpf_agent.deciders.pool import Surroundings
 from ebpf_agent.deciders.reviews import Reviews
 from ebpf_agent.errors import Error
 from ebpf_agent.kernel import host, pins, sensor
@@ -37,7 +45,9 @@ _SWEEP_INTERVAL = 2  # seconds
 log = logging.getLogger(__name__)
 
 
-def run(policy: Path | None, state_dir: Path, sensor_kind: str, node: str) -> None:
+def run(
+    policy: Path | None, state_dir: Path, sensor_kind: str, node: str, settings: Settings
+) -> None:
     logging.basicConfig(format="ebpf-agent: %(message)s", level=logging.INFO)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a policy to reload
     for check in host.check_privileges, host.check_library, host.check_kernel:
@@ -50,7 +60,7 @@ def run(policy: Path | None, state_dir: Path, sensor_kind: str, node: str) -> No
         kind, facts = host.survey(sensor_kind)
         host.check_preemption(kind, facts)
         with closing(_open_store(state_dir)) as store, sensor.load(kind, facts, pinned) as loaded:
-            daemon = Daemon(loaded, pinned, store, node, watch, protected, state_dir)
+            daemon = Daemon(loaded, pinned, store, node, watch, protected, state_dir, settings)
             asyncio.run(daemon.run(first))
 
 
@@ -93,6 +103,7 @@ class Daemon:
         watch: Watch,
         protected: Protected,
         state_dir: Path,
+        settings: Settings,
     ) -> None:
         self.store = store
         self._sensor, self._pins, self._node = loaded, pinned, node
@@ -103,10 +114,21 @@ class Daemon:
         self._generations = Generations(loaded, pinned.notes)
         decoder = Decoder(node, self._registry.instances, self._generations.by_number)
         self._recorder = Recorder(loaded, store, decoder, node, self._act)
-        self._reviews = Reviews(self._registry, self._recorder.append)
         self.controls = Controls(loaded, self._registry, state_dir, self._recorder.note)
         self._egress = Egress(loaded, self._registry, self._recorder.note)
         self._resolution = Resolution(loaded)
+        registry, recorder = self._registry, self._recorder
+        self._enroller = enrolment.Enroller()
+        self._upkeep = Upkeep(settings, store, recorder, self.status)
+        self._approvals = Approvals(node, registry.instances, recorder.note)
+        self._discovery = Discovery(loaded, registry, self._enroller, recorder, state_dir, node)
+        self._assembly = Assembly(
+            registry, self._enroller, self.controls, recorder, store, state_dir, node
+        )
+        surroundings = Surroundings(
+            self._approvals.ask, self._assembly.ask, self._upkeep.count_answer
+        )
+        self._reviews = Reviews(registry, recorder.append, surroundings)
         self._version = version("ebpf-agent")
 
     async def run(self, policy: Policy) -> None:
@@ -122,15 +144,22 @@ class Daemon:
             loop.add_signal_handler(signal.SIGTERM, stop.set)
             loop.add_signal_handler(signal.SIGINT, stop.set)
             chores = [self._recorder.run(), self._sweep_for_ever(), self._follow()]
+            chores += [self._upkeep.run(), self._discovery.run(), self._assembly.run()]
+            services: list[AddService] = [
+                partial(approvals.add_service, self._approvals),
+                self._discovery.add_service,
+            ]
             tasks = [group.create_task(chore) for chore in chores]
-            async with serve(self, paths.RUN_DIR):
+            async with serve(self, paths.RUN_DIR, services):
                 log.info("enforcing policy %s with the %s sensor", policy.digest, self._sensor.kind)
                 await stop.wait()
             loop.remove_signal_handler(signal.SIGHUP)
             for task in tasks:
                 task.cancel()
         self.flush()
+        await self._approvals.close()
         await self._reviews.close()
+        await self._upkeep.close()
         log.info("stopped; the kernel goes on enforcing until `ebpf-agent unload`")
 
     # Policy
@@ -154,14 +183,17 @@ class Daemon:
         generations = self._generations
         before = generations.current.digest if generations.by_number else None
         compiled = await asyncio.to_thread(compile_policy, policy, generations.numbering(policy))
+        await self._assembly.configure(policy.deciders)
         self._sweep()
         in_use = {each.profile for each in self._registry.instances.values()}
         generations.install(policy, compiled, in_use)
         self._reviews.configure(policy.deciders)
+        self._discovery.configure(policy)
         self.flush()
         generations.forget_earlier()
         self._egress.apply(compiled)
         if policy.digest != before:
+            self._approvals.policy_changed()
             self._recorder.note("reload", target=policy.file or "", policy=policy.digest)
 
     async def _try_reload(self) -> None:
@@ -184,7 +216,7 @@ class Daemon:
             self.controls.info(each, [member.pid for member in members.get(number, [])])
             for number, each in self._registry.instances.items()
             if owner in (None, each.owner)
-        ]
+        ] + self._discovery.findings(owner)
 
     def enrol(self, caller: Caller, request: Enrolment) -> AgentInfo:
         profiles = self._generations.current.profiles
@@ -200,7 +232,8 @@ class Daemon:
         self.controls.admit([instance])
         if not instance.ancestors:
             self._resolution.read(instance.view, pid)
-        self._note("start", instance, pid=pid, target=instance.profile)
+        layers = [{"profile": b.profile, "workspace": b.workspace} for b in instance.bindings]
+        self._note("start", instance, pid=pid, target=instance.profile, more={"layers": layers})
         self._schedule_timeout(instance)
         return self.controls.info(instance, [pid])
 
@@ -238,6 +271,7 @@ class Daemon:
         for instance in finished:
             self._note("end", instance)
         self.controls.dismiss(finished)
+        self._approvals.dismiss(finished)
         self._registry.remove(finished)
         if finished:
             self._resolution.keep_only({each.view for each in self._registry.instances.values()})
@@ -253,12 +287,13 @@ class Daemon:
     # The log
 
     def flush(self) -> None:
+        self._discovery.flush()
         self._recorder.flush()
 
     async def stored(self) -> None:
         await self._recorder.next_append()
 
-    def _note(self, op: str, instance: Instance, **fields: str | int) -> None:
+    def _note(self, op: str, instance: Instance, **fields: object) -> None:
         policy = self._generations.current.digest
         self._recorder.note(op, instance, uid=instance.owner, policy=policy, **fields)
 

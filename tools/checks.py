@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tools import real_programs
+from tools import programs
 from tools.steps import ROOT, VENV, DevError, say
 from tools.vm import Guest
 
@@ -71,11 +71,10 @@ def _suites(paths: list[str], options: list[str], everything: bool) -> Iterator[
     def pytest(markers: str) -> list[str]:
         return ["pytest", "-m", markers if everything else "not slow", *options]
 
+    programs.fetch(everything=everything)
     if selected := _within("tests/unit", paths):
         yield "unit tests", partial(_host, *pytest(""), *selected)
     if selected := _within("tests/kernel", paths):
-        if everything:
-            real_programs.fetch()
         for guest, markers in GUESTS + (MORE_GUESTS if everything else []):
             guest = replace(guest, env={"EXPECTED_SENSOR": "lsm" if guest.lsm else "fmod_ret"})
             run = partial(guest.run, [*pytest(markers), *selected], timeout=GUEST_SECONDS)

@@ -11,7 +11,7 @@ import psutil
 
 from ebpf_agent import abi
 from ebpf_agent.agents import processes
-from ebpf_agent.agents.instance import Instance, Origin, derive
+from ebpf_agent.agents.instance import Instance, Origin, Registration, derive
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.api.backend import Caller, Enrolment
 from ebpf_agent.errors import Error, ForbiddenError, InputError, NotFoundError
@@ -129,3 +129,26 @@ def _is_child_of(registry: Registry, pid: int, instance: Instance) -> bool:
     """Asked with the pidfd open, in case the pid was recycled after it was listed."""
     with processes.held(psutil.Process(pid).ppid()) as parent:
         return registry.instance_of(parent) == instance
+
+
+class Enroller:
+    """The daemon's own ways to make agents. Each raises ProcessLookupError if it comes too late."""
+
+    def adopt(self, pid: int, pidfd: int, id: str, profile: str, **fields: object) -> Instance:
+        """Makes a process and all below it an agent, or a sub-agent of the one that it is in.
+
+        `fields` are those of the Instance that differ, such as `state` and `evidence`.
+        """
+        raise NotImplementedError
+
+    def amend(self, instance: Instance, **fields: object) -> Instance:
+        """Changes what is known of an instance, such as `evidence` or `wrapped`."""
+        raise NotImplementedError
+
+    def bind(self, instance: Instance, profile: str) -> Instance:
+        """Adds a layer to an instance and its sub-agents."""
+        raise NotImplementedError
+
+    def prove(self, pid: int, pidfd: int, registration: Registration) -> Instance:
+        """The gateway has accepted this process's registration."""
+        raise NotImplementedError

@@ -35,6 +35,18 @@ class Origin(NamedTuple):
     now: int
 
 
+class Registration(msgspec.Struct, frozen=True):
+    """One that Agent Assembly's gateway has accepted."""
+
+    did: str
+    name: str
+    org: str = ""
+    team: str = ""
+    parent: str = ""  # a DID
+    delegation_reason: str = ""
+    spawned_by_tool: str = ""
+
+
 class Instance(msgspec.Struct, frozen=True):
     number: int  # as the kernel knows it
     name: str  # as users do
@@ -51,6 +63,11 @@ class Instance(msgspec.Struct, frozen=True):
     ancestors: tuple[str, ...]  # names of the instances above it, likewise
     numbers: tuple[int, ...]  # of those, and then its own
     bindings: tuple[Binding, ...]
+    state: str = "registered"  # or how discovery found it
+    evidence: tuple[str, ...] = ()
+    wrapped: bool = False
+    registrations: tuple[Registration, ...] = ()
+    workload: str | None = None
 
     @property
     def id(self) -> str:

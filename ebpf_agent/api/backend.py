@@ -57,6 +57,11 @@ class AgentInfo:
     state: str = "registered"
     frozen: bool = False
     quarantined: bool = False
+    marks: Sequence[str] = ()
+    profiles: Sequence[str] = ()  # All that bind it.
+    name: str | None = None  # The name that goes with a DID.
+    registrations: Sequence[str] = ()  # With Agent Assembly, as JSON objects.
+    workload: str | None = None  # Its unit, container or cgroup.
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ _OPTIONS = [
 
 class Client:
     def __init__(self, channel: grpc.Channel, patience: float) -> None:
+        self.channel = channel  # for the stubs of the other services
         self._stub = DaemonStub(channel)
         self._patience = patience
 

@@ -34,6 +34,9 @@ class Event(msgspec.Struct, kw_only=True, gc=False):
     team: str | None = None
     decider: str | None = None
     truncated: bool = False
+    profile: str | None = None  # of a violation: where its rule is written
+    source: str | None = None  # and that rule's file:line
+    more: dict[str, object] | None = None  # further keys of the JSON, for the rarer records
 
     # These two serve the store's filters and are not in the JSON.
     owner: int | None = None  # the user who started the instance
@@ -67,6 +70,8 @@ class _Line(msgspec.Struct, omit_defaults=True, gc=False):
     team: str | None = None
     decider: str | None = None
     truncated: bool = False
+    profile: str | None = None
+    source: str | None = None
 
 
 _encode = msgspec.json.Encoder().encode
@@ -100,11 +105,14 @@ def to_json(event: Event) -> bytes:
         event.team or None,
         event.decider or None,
         event.truncated,
+        event.profile,
+        event.source,
     )
+    fields = msgspec.to_builtins(line) | event.more if event.more else line
     try:
-        return _encode(line)
+        return _encode(fields)
     except UnicodeEncodeError:  # msgspec refuses lone surrogates; json escapes them
-        return json.dumps(msgspec.to_builtins(line), separators=(",", ":")).encode()
+        return json.dumps(msgspec.to_builtins(fields), separators=(",", ":")).encode()
 
 
 def _iso_time(nanoseconds: int) -> str:

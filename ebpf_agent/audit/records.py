@@ -58,6 +58,7 @@ class _Verdict(NamedTuple):
     is_address: bool
     truncated: bool
     on_wire: bool
+    source: tuple[str, str] | None
 
 
 class Decoder:
@@ -104,6 +105,8 @@ class Decoder:
             count=count,
             truncated=verdict.truncated,
         )
+        if verdict.source:
+            event.profile, event.source = verdict.source
         if verdict.op == "exec" or verdict.action == Action.REVIEW:
             event.cwd = _text(record[cwd_at : cwd_at + cwd_length]) or "/"
         if verdict.is_address:
@@ -141,6 +144,7 @@ class Decoder:
             is_address=EventFlag.ADDRESS in flags,
             truncated=EventFlag.TRUNCATED in flags,
             on_wire=EventFlag.PACKET in flags,
+            source=(info.profile, info.source) if info and action != Action.ALLOW else None,
         )
 
 

@@ -47,9 +47,10 @@ def daemon(policy: Path | None, state_dir: Path, sensor: str, node: str) -> None
 
     SIGHUP or a change to the file reloads the policy.
     """
+    from ebpf_agent.audit.settings import Settings
     from ebpf_agent.daemon import run
 
-    run(policy, state_dir, sensor, node)
+    run(policy, state_dir, sensor, node, Settings())
 
 
 @click.command()

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ebpf_agent.audit.redact import redact
@@ -12,7 +12,7 @@ from ebpf_agent.deciders.agentguard import AgentguardClient
 from ebpf_agent.deciders.question import Answer, DeciderError, Question
 
 if TYPE_CHECKING:
-    from ebpf_agent.policy.schema import Decider
+    from ebpf_agent.policy.decider_schema import Decider
 
 MAX_IN_FLIGHT = 1024
 MAX_IN_FLIGHT_PER_INSTANCE = 128
@@ -31,6 +31,14 @@ class Client(Protocol):
 _KINDS: dict[str, Callable[[str, float], Client]] = {"agentguard": AgentguardClient}
 
 
+class Surroundings(NamedTuple):
+    """What outlasts a policy."""
+
+    ask_person: Callable[[Question, "Decider"], Awaitable[Answer]]
+    ask_gateway: Callable[[str, Question], Awaitable[Answer]]
+    count_answer: Callable[[str, str, float], None]
+
+
 class _Key(NamedTuple):
     decider: str
     instance: str
@@ -41,7 +49,10 @@ class Deciders:
     """Belongs to one event loop. Nothing connects before the first question."""
 
     def __init__(
-        self, configs: Mapping[str, "Decider"], clock: Callable[[], float] = time.monotonic
+        self,
+        configs: Mapping[str, "Decider"],
+        surroundings: Surroundings | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._configs = configs
         self._clock = clock

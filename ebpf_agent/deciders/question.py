@@ -25,6 +25,9 @@ class Question:
     identity: str = ""
     lineage: Sequence[str] = ()  # IDs, from the root agent down to this one
     team: str = ""
+    marks: Sequence[str] = ()
+    owner: int = 0  # the user who started the instance
+    reason: str = ""  # the rule's
 
     def redacted(self) -> Self:
         """The form that may leave the daemon."""
@@ -41,6 +44,9 @@ class Question:
 class Answer:
     allowed: bool
     reason: str = ""
+    approval: str = ""  # the ID of the approval that gave it, here or at a gateway
+    approver: str = ""
+    lifetime: float = 0  # seconds for which it holds for an equal question
 
 
 class DeciderError(Error):

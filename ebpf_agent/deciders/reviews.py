@@ -13,22 +13,27 @@ from ebpf_agent.agents.processes import user_name
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.audit.event import Event
 from ebpf_agent.audit.records import Record
-from ebpf_agent.deciders.pool import Deciders
+from ebpf_agent.deciders.pool import Deciders, Surroundings
 from ebpf_agent.deciders.question import DeciderError, Question
+from ebpf_agent.policy.decider_schema import Decider
 from ebpf_agent.policy.model import RuleInfo
-from ebpf_agent.policy.schema import Decider
 
 
 class Reviews:
-    def __init__(self, registry: Registry, append: Callable[[list[Event]], object]) -> None:
-        self._registry, self._append = registry, append
-        self._deciders = Deciders({})
+    def __init__(
+        self,
+        registry: Registry,
+        append: Callable[[list[Event]], object],
+        surroundings: Surroundings,
+    ) -> None:
+        self._registry, self._append, self._surroundings = registry, append, surroundings
+        self._deciders = Deciders({}, surroundings)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def configure(self, deciders: Mapping[str, Decider]) -> None:
         """Questions that have been started go to the deciders that they were started with."""
         self._start(self._deciders.close())
-        self._deciders = Deciders(deciders)
+        self._deciders = Deciders(deciders, self._surroundings)
 
     def submit(self, record: Record) -> None:
         if record.instance and record.rule:

@@ -23,7 +23,7 @@ _LASTING_MAPS = (
     *("policy", "links", "events", "recorded", "counters"),
     *("watched", "resolvers", "hosts_files", "answers", "questions"),
 )
-_PACKET_PROGRAMS = ("sent", "received")
+_PACKET_PROGRAMS = ("sent", "received")  # how their names end
 _OPTIONAL = "optional_"
 _PREEMPTED_TASKS = 96  # that may be inside a hook at once, beyond one a CPU
 
@@ -48,12 +48,19 @@ class Sensor:
         self._agents = slots.from_buffer(self.maps["agents"].memory(ctypes.sizeof(slots)))
         self._members = stack.enter_context(programs.programs.pop("members").attach())
 
+    def own_map(self, name: str) -> libbpf.Map:
+        """A map that goes when the next daemon replaces these programs."""
+        return self._stack.enter_context(self._programs.map(name))
+
+    def own_ring(self, name: str) -> Ring:
+        return Ring(self.own_map(name), self._programs.capacity(name))
+
     def attach(self) -> dict[str, libbpf.Link]:
         links = {}
         root = self._stack.enter_context(filesystems.root_cgroup())
         for name, program in self._programs.programs.items():
             try:
-                link = program.attach(root.fd if name in _PACKET_PROGRAMS else None)
+                link = program.attach(root.fd if name.endswith(_PACKET_PROGRAMS) else None)
                 links[name] = self._stack.enter_context(link)
             except OSError as error:
                 raise Error(

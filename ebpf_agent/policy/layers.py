@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from ebpf_agent.abi import MAX_LAYERS, Action, Callers, Op, RuleFlag
 from ebpf_agent.policy import addresses, protection, schema
 from ebpf_agent.policy.document import Document
+from ebpf_agent.policy.fields import suggest
 from ebpf_agent.policy.model import Layer, Profile, Rule, RuleInfo
 
 _DEFAULT_OPS = {
@@ -31,7 +32,7 @@ def layer(name: str, source: schema.PolicyFile, document: Document) -> Layer:
         if rule.id in lines:
             raise document.error(f"the rule on line {lines[rule.id]} has the same id", *where)
         if rule.decider and rule.decider not in source.deciders:
-            hint = schema.suggest(rule.decider, source.deciders)
+            hint = suggest(rule.decider, source.deciders)
             raise document.error(f"unknown decider {rule.decider!r}; {hint}", *where, "decider")
         line = lines[rule.id] = document.line(*where)
         info = RuleInfo(
@@ -137,7 +138,7 @@ class Flattener:
         for index, parent in enumerate(profile.extends):
             where = "profiles", name, "extends", index
             if parent not in self._written:
-                hint = schema.suggest(parent, [other for other in self._written if other != name])
+                hint = suggest(parent, [other for other in self._written if other != name])
                 raise document.error(f"unknown profile {parent!r}; {hint}", *where)
             if parent in chain:
                 circle = " -> ".join((*chain[chain.index(parent) :], parent))
@@ -163,7 +164,7 @@ class Flattener:
             if rule_id in self._ids[protection.NAME] - known:
                 raise document.error(f"{rule_id!r} protects the daemon and always holds", *where)
             if rule_id not in known:
-                hint = schema.suggest(rule_id, sorted(known))
+                hint = suggest(rule_id, sorted(known))
                 raise document.error(f"no extended profile has a rule {rule_id!r}; {hint}", *where)
         return {layer_name: ids.difference(profile.without) for layer_name, ids in held.items()}
 

@@ -7,9 +7,10 @@ from msgspec import Struct
 from ebpf_agent.abi import Action, Callers, Mode, Op, RuleFlag
 from ebpf_agent.errors import InputError
 from ebpf_agent.policy.addresses import Network
+from ebpf_agent.policy.decider_schema import Decider
 from ebpf_agent.policy.globs import Glob
 from ebpf_agent.policy.hosts import Endpoint
-from ebpf_agent.policy.schema import Decider
+from ebpf_agent.policy.identity_schema import Ungoverned
 
 _NO_FLAGS = RuleFlag(0)
 
@@ -25,6 +26,10 @@ class RuleInfo(Struct, frozen=True):
     line: int
     decider: str | None = None
     on_deny: Action = Action.KILL
+
+    @property
+    def source(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.file}:{self.line}: {cause} (in rule {self.id!r})")
@@ -71,6 +76,7 @@ class Policy(Struct, frozen=True):
     deciders: dict[str, Decider]
     proxies: tuple[Endpoint, ...]
     links: dict[tuple[int, int], list[bytes]]  # protected names, by device and inode
+    ungoverned: Ungoverned
 
 
 class Protected(Struct, frozen=True):

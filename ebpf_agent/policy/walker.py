@@ -12,8 +12,8 @@ from ebpf_agent.abi import Action, Automaton, Callers, Mode, Op
 from ebpf_agent.errors import InputError
 from ebpf_agent.policy import addresses, globs, hosts
 from ebpf_agent.policy.compiler import Compiled
+from ebpf_agent.policy.fields import suggest
 from ebpf_agent.policy.model import RuleInfo
-from ebpf_agent.policy.schema import suggest
 
 _OPS = {
     op.name.lower(): op for op in (Op.EXEC, Op.READ, Op.WRITE, Op.CONNECT, Op.LISTEN, Op.LOOKUP)

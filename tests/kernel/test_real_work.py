@@ -9,7 +9,7 @@ import pytest
 
 from tests.kernel.harness import ALICE, forked, make
 from tests.kernel.test_baseline import home, shell  # noqa: F401 (a fixture)
-from tools.real_programs import CODEX
+from tools.programs.codex import CODEX
 
 pytestmark = pytest.mark.slow
 

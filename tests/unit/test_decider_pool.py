@@ -44,7 +44,7 @@ def script(monkeypatch: pytest.MonkeyPatch) -> Script:
 @pytest.fixture
 def deciders(script: Script) -> pool.Deciders:
     config = SimpleNamespace(kind="agentguard", address="", timeout=1, cache=30)
-    return pool.Deciders({"gate": config}, lambda: script.now)
+    return pool.Deciders({"gate": config}, clock=lambda: script.now)
 
 
 async def waiting(deciders: pool.Deciders, **changes: str) -> asyncio.Task[Answer]:

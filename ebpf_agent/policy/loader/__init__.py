@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ebpf_agent.abi import MAX_PROFILES
 from ebpf_agent.errors import InputError
 from ebpf_agent.policy import layers, protection, schema
+from ebpf_agent.policy.decider_schema import Decider
 from ebpf_agent.policy.document import MAX_SIZE, Document
 from ebpf_agent.policy.hosts import Endpoint
 from ebpf_agent.policy.loader.links import find_links
@@ -25,7 +26,7 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
     """Load the built-in profiles, and those of the file if there is one."""
     written: dict[str, tuple[schema.Profile, Document]] = {}
     stated: dict[str, Layer] = {}
-    deciders: dict[str, schema.Decider] = {}
+    deciders: dict[str, Decider] = {}
     proxies: tuple[Endpoint, ...] = ()
     for document in map(_read, [_BUILT_IN, path] if path else [_BUILT_IN]):
         source = schema.validate(document)
@@ -53,9 +54,18 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
     }
     rules = [rule for layer in stated.values() for rule in layer.rules]
     meaning = sorted((name, entry[0]) for name, entry in written.items()), sorted(deciders.items())
-    digest = hashlib.sha256(repr((meaning, proxies)).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(repr((meaning, proxies, source.ungoverned)).encode()).hexdigest()[:12]
     links = find_links(rules, speller, mounts)
-    return Policy(str(path) if path else None, digest, profiles, spelled, deciders, proxies, links)
+    return Policy(
+        str(path) if path else None,
+        digest,
+        profiles,
+        spelled,
+        deciders,
+        proxies,
+        links,
+        source.ungoverned,
+    )
 
 
 def _read(path: Path) -> Document:

@@ -95,13 +95,9 @@ def test_what_is_loaded(policy, tmp_path):
         ("500ms", "0s", 12, "greater than 0"),
         (":9443", "", 12, "HOST:PORT"),
         ("deciders:", "---\ndeciders:", 12, "one YAML document"),
-        ("action: deny", "action: ask", 10, "not supported"),
         ("action: deny", "action: deny\n        mark: a", 11, "not supported"),
         ("port: [80]", "host: example.com:80", 9, "holds a port"),
-        ("deciders:", "ungoverned:", 11, "not supported"),
         ("    rules", "    run_by: {}\n    rules", 4, "not supported"),
-        ("timeout", "tls", 12, "not supported"),
-        ("agentguard", "authzen", 12, "no supported kind"),
     ],
 )
 def test_faults_are_named_with_their_line(policy, old, new, line, cause):

@@ -1,4 +1,4 @@
-"""Other people's programs that the slow tests run as agents. A guest can't fetch them itself."""
+"""Codex, which the slow tests run as an agent."""
 
 from pathlib import Path
 
@@ -9,7 +9,9 @@ CODEX = CACHE / "codex"
 CODEX_PACKAGE = "@openai/codex@0.177.4"
 
 
-def fetch() -> None:
+def fetch(*, everything: bool) -> None:
+    if not everything:
+        return
     # A guest sees /usr, but no home directory. Some builds of nodejs include npm and conflict
     # with its package.
     if not any(Path(prefix, "bin/npm").exists() for prefix in ("/usr", "/usr/local")):

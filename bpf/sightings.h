@@ -1,0 +1,2 @@
+/* What discovery's programs and the daemon share. */
+#pragma once

@@ -1,0 +1,106 @@
+"""The kinds of value and section that the policy's schema is built from."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainValidator,
+    model_validator,
+)
+
+from ebpf_agent.durations import parse_duration
+
+T = TypeVar("T")
+
+LATER = "is not supported by this version of ebpf-agent"
+
+
+class KeyFaultError(ValueError):
+    """A fault of a mapping that is best shown at one of its keys."""
+
+    def __init__(self, key: str, cause: str) -> None:
+        super().__init__(cause)
+        self.key = key
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """End a message about an unknown word."""
+    known = list(known)
+    if nearest := difflib.get_close_matches(word[:128].lower(), known, n=1, cutoff=0.5):
+        return f"did you mean {nearest[0]!r}?"
+    return f"expected one of {', '.join(known[:20])}" if known else "there are none"
+
+
+def scalar(parse: Callable[[str], object]) -> PlainValidator:
+    def validate(value: object) -> object:
+        if not isinstance(value, str):
+            raise ValueError("a value is missing" if value is None else "expected a single value")
+        return parse(value)
+
+    return PlainValidator(validate)
+
+
+def choice(noun: str, choices: Mapping[str, object]) -> PlainValidator:
+    def choose(text: str) -> object:
+        word = text.strip().lower().replace("_", "-")
+        if word not in choices:
+            raise ValueError(f"{text!r} is no {noun}; expected one of {', '.join(choices)}")
+        return choices[word]
+
+    return scalar(choose)
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,128}", text):
+        raise ValueError(f"{text!r} is not a name: up to 128 letters, digits and _.-")
+    return text
+
+
+def _seconds(value: object) -> object:
+    return parse_duration(value) if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _filled(values: tuple[T, ...]) -> tuple[T, ...]:
+    if not values:
+        raise ValueError("an empty list matches nothing; give a value or remove the key")
+    return values
+
+
+Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+Some = Annotated[Many[T], AfterValidator(_filled)]
+Name = Annotated[str, scalar(_name)]
+Seconds = Annotated[float, BeforeValidator(_seconds)]
+Text = Annotated[str, scalar(str)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    later: ClassVar[tuple[str, ...]] = ()  # keys that the design has and the code does not
+    may_be_blank: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return {} if data is None else data
+        fields = cls.model_fields
+        for key, value in data.items():
+            if key in cls.later:
+                raise KeyFaultError(key, f"{key!r} {LATER}")
+            if key not in fields:
+                raise KeyFaultError(key, f"unknown key {key!r}; {suggest(key, fields)}")
+            # Dropping a condition that was left blank would widen its rule.
+            if value is None and key not in cls.may_be_blank:
+                raise KeyFaultError(key, f"{key!r} has no value")
+        return {key: value for key, value in data.items() if value is not None}
