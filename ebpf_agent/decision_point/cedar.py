@@ -63,7 +63,7 @@ class CedarPolicy:
             "principal": _uid("subject", request.subject),
             "action": _uid("action", request.action),
             "resource": _uid("resource", request.resource),
-            "context": request.context_json or "{}",
+            "context": _context(request.context_json),
         }
         entities = _entities(request.entities_json)
         result = cedarpy.is_authorized(question, self._policies, entities, self._schema)
@@ -104,3 +104,10 @@ def _entities(text: str) -> str:
     if not isinstance(entities, list) or len(entities) > MAX_ENTITIES:
         raise InputError(f"entities_json must be a list of at most {MAX_ENTITIES} entities")
     return text
+
+
+def _context(text: str) -> str:
+    try:
+        return json.dumps({"marks": []} | json.loads(text or "{}"))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError("context_json is not a JSON object") from error

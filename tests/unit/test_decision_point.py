@@ -1,6 +1,7 @@
 """The Cedar policy, and the real client against the real server on loopback."""
 
 import asyncio
+import json
 import re
 import socket
 import subprocess
@@ -68,6 +69,16 @@ async def answer(**changes: Any) -> Answer:
 )
 def test_answers(changes: dict[str, Any], reason: str | None) -> None:
     assert asyncio.run(answer(**changes)) == (Answer(False, reason) if reason else ALLOWED)
+
+
+def test_marks_may_be_left_out() -> None:
+    text = 'permit (principal, action, resource) unless { context.marks.contains("x") };'
+    policy, request = CedarPolicy(text, "gate.cedar"), to_request(QUESTION, 0)
+    context = json.loads(request.context_json)
+    context.pop("marks", None)
+    for marks, allowed in ({}, True), ({"marks": ["x"]}, False):
+        request.context_json = json.dumps(context | marks)
+        assert policy.evaluate(request).decision is allowed
 
 
 def test_an_evaluation_error_is_a_no() -> None:
