@@ -39,6 +39,7 @@ _MAX_INTEGER = 2**63 - 1
 class Filter:
     """An event must meet every condition that is set."""
 
+    id: int | None = None
     agent: str | None = None  # an ID or an instance, with its sub-agents
     since: int | None = None  # nanoseconds since 1970, inclusive
     until: int | None = None  # likewise
@@ -55,7 +56,7 @@ class Page(NamedTuple):
 
 
 class Store:
-    """Only `query` may be called from other threads."""
+    """Only `query` and `latest` may be called from other threads."""
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
@@ -134,6 +135,21 @@ class Store:
             rows.close()
         return Page(lines, last, last >= newest)
 
+    def latest(self, filter: Filter, limit: int) -> list[bytes]:
+        """The newest matching events, newest first."""
+        conditions = list(_conditions(filter))
+        where = "".join(f" AND {condition}" for condition, _ in conditions)
+        values = [value for _, values in conditions for value in values]
+        with (
+            self._failing_to("read"),
+            closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True)) as db,
+        ):
+            rows = db.execute(
+                f"SELECT CAST(line AS BLOB) FROM events WHERE 1{where} ORDER BY id DESC LIMIT ?",
+                [*values, limit],
+            )
+            return [line for (line,) in rows]
+
     def close(self) -> None:
         self._db.close()
 
@@ -170,6 +186,8 @@ def _row(event: Event) -> tuple[int | str, ...]:
 
 
 def _conditions(filter: Filter) -> Iterator[tuple[str, Sequence[int | str]]]:
+    if filter.id is not None:
+        yield "id = ?", [_clamped(filter.id)]
     if filter.owner is not None:
         yield "owner = ?", [filter.owner]
     if filter.agent:

@@ -64,6 +64,9 @@ def test_any_bytes_survive(store: Store) -> None:
     ("conditions", "expected"),
     [
         ({}, [1, 2, 3, 4]),
+        ({"id": 3}, [3]),
+        ({"id": 3, "owner": 0}, []),
+        ({"id": 10**30}, []),
         ({"agent": "lead"}, [1, 2]),
         ({"agent": "lead/helper"}, [2]),
         ({"agent": "aa"}, [1, 2]),
@@ -96,6 +99,8 @@ def test_filters(store: Store, conditions: dict[str, Any], expected: list[int]) 
         ]
     )
     assert ids(store, **conditions) == ids(store, limit=1, **conditions) == expected
+    newest = store.latest(Filter(**conditions), 2)
+    assert [json.loads(line)["id"] for line in newest] == expected[::-1][:2]
 
 
 def test_pages_are_bounded_and_miss_nothing(store: Store, monkeypatch: pytest.MonkeyPatch) -> None:

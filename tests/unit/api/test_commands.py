@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
+from ebpf_agent.audit.settings import Settings
 from ebpf_agent.cli.main import main
 from ebpf_agent.errors import InputError
 
@@ -157,7 +158,7 @@ def test_daemon_takes_flags_and_variables(monkeypatch):
     monkeypatch.setitem(sys.modules, "ebpf_agent.daemon", fake)
     variables = {"EBPF_AGENT_POLICY": "p", "EBPF_AGENT_SENSOR": "lsm", "EBPF_AGENT_NODE": "n1"}
     CliRunner().invoke(main, ["daemon", "--node", "n2"], env=variables)
-    assert calls == [(Path("p"), Path("/var/lib/ebpf-agent"), "lsm", "n2")]
+    assert calls == [(Path("p"), Path("/var/lib/ebpf-agent"), "lsm", "n2", Settings())]
 
 
 @pytest.mark.parametrize(("ok", "status"), [(True, 0), (False, 1)])
