@@ -1,1 +1,1 @@
-"""Our own decider: a gRPC server that answers from a Cedar policy."""
+"""Our own decider: a server that answers from a Cedar policy, over gRPC and HTTP."""

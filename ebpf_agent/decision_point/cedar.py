@@ -1,83 +1,171 @@
-"""A Cedar policy that is checked against our schema, and its answers."""
+"""A checked Cedar policy, and its answers."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
-from importlib.resources import files
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import cedarpy
+import msgspec
 
+from ebpf_agent.decision_point.entities import EntityStore, Uid, references
+from ebpf_agent.decision_point.files import read_text
+from ebpf_agent.decision_point.query import Decision, Query, Record, decode, from_grpc, to_cedar
+from ebpf_agent.decision_point.schemas import (
+    OWN_ACTIONS,
+    OWN_RESOURCES,
+    PREFIX,
+    Schemas,
+    is_action,
+)
 from ebpf_agent.errors import InputError
-from ebpf_agent.proto.agentguard_pb2 import EntityRef, EvaluationRequest, EvaluationResponse
-
-SCHEMA = files("ebpf_agent.decision_point").joinpath("schema.cedarschema").read_text("utf-8")
-MAX_ENTITIES = 256  # in one request; the work on their ancestry is quadratic
+from ebpf_agent.proto.agentguard_pb2 import EvaluationRequest, EvaluationResponse
 
 # cedarpy reports no positions, so we find where each policy of a file starts.
 _STATEMENT = re.compile(r'(?:\s|//.*)*+((?:"(?:\\.|[^"\\])*+"|//.*|[^;])*+;?)')
+MAX_NAME = 1024
+_MAX_ERROR = 500  # characters; a gRPC status holds few
 
 
 class CedarPolicy:
-    def __init__(self, text: str, name: str) -> None:
+    def __init__(
+        self, text: str, name: str, schemas: Schemas | None = None, store: EntityStore | None = None
+    ) -> None:
         """Raises `InputError` with the name, line and cause of the first fault."""
-        self._schema = cedarpy.Schema.from_str(SCHEMA)
+        self._schemas = schemas or Schemas()
+        self._store = store or EntityStore()
+        self._labels: dict[str, str] = {}
         self._reasons: dict[str, str] = {}
+        self._named: set[Uid] = set()
         for index, (line, statement) in enumerate(_statements(text)):
-            notes = self._annotations(statement, f"{name}:{line}")
-            label = notes.get("id") or f"at line {line}"
-            # Cedar numbers a file's policies in order.
-            self._reasons[f"policy{index}"] = (
-                notes.get("reason") or f"Forbidden by the Cedar policy {label}."
-            )
+            tree = self._checked(statement, f"{name}:{line}")
+            notes = tree.pop("annotations", {})
+            self._named.update(references(tree))
+            key = f"policy{index}"  # Cedar numbers a file's policies in order
+            label = self._labels[key] = notes.get("id") or f"at line {line}"
+            self._reasons[key] = notes.get("reason") or f"Forbidden by the Cedar policy {label}."
         if not self._reasons:
             raise InputError(
                 f"{name} holds no Cedar policy, so it would deny everything."
                 " Start with `permit (principal, action, resource);`."
             )
         self._policies = cedarpy.PolicySet.from_str(text)
+        self._actions = OWN_ACTIONS | set(filter(is_action, self._named))
+        self._namespaced = {uid[1]: uid for uid in sorted(self._actions) if uid[0] != "Action"}
+        self.digest = hashlib.sha256(text.encode()).hexdigest()[:12]
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: Path, schema: Path | None = None, entities: Path | None = None) -> Self:
+        stored = decode(read_text(entities), list[Record], str(entities)) if entities else []
+        culprit, schema_text = entities, read_text(schema) if schema else None
         try:
-            return cls(path.read_text("utf-8-sig"), str(path))
-        except OSError as error:
-            raise InputError(f"Can't read {path}: {error.strerror}.") from error
-        except UnicodeDecodeError as error:
-            raise InputError(f"{path} is not UTF-8 text.") from error
+            store = EntityStore(stored)
+            culprit = schema
+            schemas = Schemas(schema_text, store.types)
+            culprit = entities
+            cedarpy.Entities.from_json_str(_json(store.all()), schemas.given)
+        except (ValueError, InputError) as error:
+            raise InputError(f"{culprit}: {str(error)[:_MAX_ERROR]}") from error
+        return cls(read_text(path), str(path), schemas, store)
 
-    def _annotations(self, statement: str, place: str) -> dict[str, str]:
-        """Validates one policy and returns its annotations."""
-        if errors := cedarpy.validate_policies(statement, self._schema).errors:
-            cause = errors[0].error.removeprefix("for policy `policy0`, ")
-            raise InputError(f"{place}: in the policy that starts here: {cause}")
-        parsed = json.loads(cedarpy.policies_to_json_str(statement))
+    @property
+    def unchecked_actions(self) -> list[str]:
+        """Those that the policy names and no schema describes."""
+        return sorted(action[1] for action in self._actions if not self._schemas.of(action))
+
+    def _checked(self, statement: str, place: str) -> dict[str, Any]:
+        """Validates one policy and returns it as Cedar's JSON."""
+        try:
+            parsed = json.loads(cedarpy.policies_to_json_str(statement))
+        except ValueError as error:
+            raise InputError(f"{place}: in the policy that starts here: {error}") from error
         if parsed["templates"]:
             raise InputError(f"{place}: a template would never apply. Fill in its slots.")
-        return dict(parsed["staticPolicies"]["policy0"].get("annotations", {}))
+        tree: dict[str, Any] = parsed["staticPolicies"]["policy0"]
+        if fault := self._schemas.fault(statement, tree | {"annotations": {}}):
+            raise InputError(f"{place}: in the policy that starts here: {fault}")
+        return tree
 
     def evaluate(self, request: EvaluationRequest) -> EvaluationResponse:
-        """Raises `InputError` if the request does not fit the schema."""
-        question = {
-            "principal": _uid("subject", request.subject),
-            "action": _uid("action", request.action),
-            "resource": _uid("resource", request.resource),
-            "context": _context(request.context_json),
-        }
-        entities = _entities(request.entities_json)
-        result = cedarpy.is_authorized(question, self._policies, entities, self._schema)
+        """`decide`, in gRPC's terms."""
+        decision = self.decide(from_grpc(request))
+        return EvaluationResponse(decision=decision.allowed, reason=decision.reason)
+
+    def decide(self, query: Query) -> Decision:
+        """Raises `InputError` if the query is malformed or does not fit its action's schema."""
+        result = self._authorize(query)
         errors = result.diagnostics.errors
         if result.decision is cedarpy.Decision.NoDecision:
-            # An error about entities quotes them first, at more length than a gRPC status holds.
-            raise InputError("; ".join(errors).replace(f" from:\n{entities}", "")[:500])
+            raise InputError("; ".join(errors)[:_MAX_ERROR])
         if errors:  # Cedar skips a policy that fails, and it may have been a forbid
-            return EvaluationResponse(decision=False, reason=f"Cedar failed: {errors[0]}")
+            cause = re.sub(r"`(policy\d+)`", lambda m: self._labels[m[1]], errors[0], count=1)
+            return Decision(False, f"Cedar failed: {cause[:_MAX_ERROR]}", failed=True)
+        deciding = sorted(result.diagnostics.reasons, key=lambda key: (len(key), key))
+        labels = [self._labels[key] for key in deciding]
         if result.allowed:
-            return EvaluationResponse(decision=True)
-        forbidding = sorted(result.diagnostics.reasons, key=lambda policy: (len(policy), policy))
-        reason = " ".join(self._reasons[policy] for policy in forbidding)
-        return EvaluationResponse(decision=False, reason=reason or "No Cedar policy permits this.")
+            return Decision(True, policies=labels)
+        reason = " ".join(self._reasons[key] for key in deciding)
+        return Decision(False, reason or "No Cedar policy permits this.", labels)
+
+    def _authorize(self, query: Query) -> cedarpy.AuthzResult:
+        for role, party in ("subject", query.subject), ("resource", query.resource):
+            if not party.type:
+                raise InputError(f"the request has no {role}")
+        action = self._action(query)
+        schema = self._schemas.of(action)
+        if not schema and query.resource.type in OWN_RESOURCES and action not in self._actions:
+            raise InputError(f"unrecognized action `{action[1][:80]}` on a {query.resource.type}")
+        context = _context(query, action, checked=bool(schema))
+        try:
+            # The built-in schema gives entities no attributes, so it would refuse any properties.
+            entities = cedarpy.Entities.from_json_str(
+                _json(self._store.for_query(query, context, self._named)),
+                None if self._schemas.is_built_in(action) else schema,
+            )
+        except ValueError as error:
+            raise InputError(str(error)[:_MAX_ERROR]) from error
+        question = {
+            "principal": {"type": query.subject.type, "id": query.subject.id},
+            "action": {"type": action[0], "id": action[1]},
+            "resource": {"type": query.resource.type, "id": query.resource.id},
+            "context": _json(context),
+        }
+        return cedarpy.is_authorized(question, self._policies, entities, schema)
+
+    def _action(self, query: Query) -> Uid:
+        """SDKs may leave out the prefix or the namespace, and must not slip past a forbid so."""
+        name = query.action.name or query.action.id
+        if not name:
+            raise InputError("the request's action has no name")
+        if max(len(name), len(query.resource.type)) > MAX_NAME:
+            raise InputError(f"an action's or type's name may have at most {MAX_NAME} characters")
+        space = query.resource.type.rpartition("::")[0]
+        spellings = [("Action", name), ("Action", PREFIX + name)]
+        if space:
+            spellings.insert(0, (f"{space}::Action", name))
+        for action in spellings:
+            if action in self._actions or self._schemas.declares(action):
+                return action
+        return self._namespaced.get(name, ("Action", name))
+
+
+def _context(query: Query, action: Uid, checked: bool) -> Record:
+    context: Record = to_cedar(query.context or {})
+    nested = context.get("args")
+    if isinstance(nested, dict) and context.keys() <= {"args", "session", "trace"}:
+        rest = {key: context[key] for key in context if key == "session" or not checked}
+        context = rest | nested  # agentguard's nested form
+    if query.action.properties and action not in OWN_ACTIONS:
+        context["action"] = to_cedar(query.action.properties)
+    if action in OWN_ACTIONS or not checked:
+        context.setdefault("marks", [])
+    return context
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:
@@ -87,27 +175,3 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
             line += text.count("\n", counted, match.start(1))
             counted = match.start(1)
             yield line, match[1]
-
-
-def _uid(role: str, entity: EntityRef) -> dict[str, str]:
-    if not entity.type:
-        raise InputError(f"the request has no {role}")
-    return {"type": entity.type, "id": entity.id}
-
-
-def _entities(text: str) -> str:
-    text = text or "[]"
-    try:
-        entities = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"entities_json is not JSON: {error}") from error
-    if not isinstance(entities, list) or len(entities) > MAX_ENTITIES:
-        raise InputError(f"entities_json must be a list of at most {MAX_ENTITIES} entities")
-    return text
-
-
-def _context(text: str) -> str:
-    try:
-        return json.dumps({"marks": []} | json.loads(text or "{}"))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InputError("context_json is not a JSON object") from error

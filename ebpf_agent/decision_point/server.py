@@ -1,91 +1,56 @@
-"""Serves a Cedar policy as `agentguard.v1.AccessEvaluation`, with the standard health service."""
+"""Serves a decision point over gRPC and HTTP at one address."""
 
-import errno
-import socket
+import asyncio
+import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from tempfile import TemporaryDirectory
 
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc  # type: ignore[import-untyped]
+from aiohttp import web
 
 from ebpf_agent.decision_point.cedar import CedarPolicy
-from ebpf_agent.errors import Error, InputError
-from ebpf_agent.proto import agentguard_pb2_grpc
-from ebpf_agent.proto.agentguard_pb2 import EvaluationRequest, EvaluationResponse
+from ebpf_agent.decision_point.files import Loaded
+from ebpf_agent.decision_point.grpc_api import serving_grpc
+from ebpf_agent.decision_point.http_api import application
+from ebpf_agent.decision_point.listeners import bound
+from ebpf_agent.decision_point.service import DecisionPoint
+from ebpf_agent.decision_point.switchboard import Switchboard
 
-SERVICE = "agentguard.v1.AccessEvaluation"
 _GRACE = 2  # seconds for calls in progress at shutdown
 
 
-class _AccessEvaluation(agentguard_pb2_grpc.AccessEvaluationServicer):
-    def __init__(self, policy: CedarPolicy) -> None:
-        self._policy = policy
-
-    async def Evaluation(
-        self,
-        request: EvaluationRequest,
-        context: "grpc.aio.ServicerContext[EvaluationRequest, EvaluationResponse]",
-    ) -> EvaluationResponse:
-        try:
-            return self._policy.evaluate(request)
-        except InputError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-
-
 @asynccontextmanager
-async def serving(policy: CedarPolicy, address: str) -> AsyncIterator[str]:
+async def serving(
+    source: DecisionPoint | CedarPolicy, address: str, insecure: bool = False
+) -> AsyncIterator[str]:
     """Serves at `host:port` or `unix:path`. Yields the address, with the port chosen for 0."""
-    _check_free(address)
-    # With SO_REUSEPORT, a second server would silently take a share of the questions.
-    server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
-    agentguard_pb2_grpc.add_AccessEvaluationServicer_to_server(_AccessEvaluation(policy), server)
-    checks = health.aio.HealthServicer()
-    await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    try:
-        port = server.add_insecure_port(address)
-    except RuntimeError as error:
-        raise Error(f"Can't listen on {address}. Choose another address.") from error
-    await server.start()
-    try:
-        yield address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
-    finally:
-        await checks.enter_graceful_shutdown()
-        await server.stop(_GRACE)
+    point = source if isinstance(source, DecisionPoint) else DecisionPoint(Loaded(lambda: source))
+    protected = insecure or (point.tls and point.tokens)
+    async with AsyncExitStack() as stack:
+        sockets, address = stack.enter_context(bound(address, local_only=not protected))
+        grpc_path = stack.enter_context(TemporaryDirectory(prefix="ebpf-agent-")) + "/grpc"
+        await stack.enter_async_context(serving_grpc(point, grpc_path, _GRACE))
+        http = web.AppRunner(application(point), access_log=None, shutdown_timeout=_GRACE)
+        await http.setup()
+        stack.push_async_callback(http.cleanup)
+        assert http.server
+        for listener in sockets:
+            server = await asyncio.get_running_loop().create_server(
+                partial(Switchboard, http.server, grpc_path),
+                sock=listener,
+                ssl=_following(point.tls) if point.tls else None,
+                backlog=1024,
+            )
+            stack.callback(server.close)
+        yield address
 
 
-def _check_free(address: str) -> None:
-    """gRPC gives no cause, settles for some of a name's addresses, and unlinks a live socket."""
-    try:
-        if address.startswith("unix:"):
-            _check_path(address.removeprefix("unix:"))
-        else:
-            _check_port(address)
-    except OSError as error:
-        cause = error.strerror or error
-        raise Error(f"Can't listen on {address}: {cause}. Choose another address.") from error
+def _following(tls: Loaded[ssl.SSLContext]) -> ssl.SSLContext:
+    """A context that hands each new connection to the one that was loaded last."""
 
+    def switch(connection: ssl.SSLObject, *_: object) -> None:
+        connection.context = tls.value
 
-def _check_path(path: str) -> None:
-    with socket.socket(socket.AF_UNIX) as probe:
-        if probe.connect_ex(path) == 0:
-            raise OSError(errno.EADDRINUSE, "Address already in use")
-
-
-def _check_port(address: str) -> None:
-    host, _, port = address.rpartition(":")
-    if not (host and host.isascii() and port.isdecimal() and int(port) < 65536):
-        raise InputError(f"{address!r} is not an address. Give HOST:PORT or unix:PATH.")
-    places = socket.getaddrinfo(host.strip("[]").encode(), int(port), type=socket.SOCK_STREAM)
-    failures = []
-    for family, *_, place in places:
-        try:
-            with socket.socket(family) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(place)
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise
-            failures.append(error)  # such as localhost's ::1 on a host without IPv6
-    if len(failures) == len(places):
-        raise failures[0]
+    tls.value.sni_callback = switch
+    return tls.value

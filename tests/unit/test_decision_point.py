@@ -17,7 +17,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from ebpf_agent.deciders.agentguard import AgentguardClient, to_request
 from ebpf_agent.deciders.question import Answer, DeciderError, Question
 from ebpf_agent.decision_point.cedar import CedarPolicy
-from ebpf_agent.decision_point.server import SERVICE, serving
+from ebpf_agent.decision_point.grpc_api import SERVICE
+from ebpf_agent.decision_point.server import serving
 from ebpf_agent.errors import Error, InputError
 from ebpf_agent.proto.agentguard_pb2 import EntityRef
 from ebpf_agent.proto.agentguard_pb2_grpc import AccessEvaluationStub
@@ -142,9 +143,9 @@ def test_an_unreadable_policy(tmp_path: Path) -> None:
 
 
 def test_the_documented_policy_is_valid() -> None:
-    page = (Path(__file__).parents[2] / "docs/deciders.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/decision-point.md").read_text()
     [text] = re.findall(r"```cedar\n(.*?)```", page, re.DOTALL)
-    CedarPolicy(text, "deciders.md")
+    CedarPolicy(text, "decision-point.md")
 
 
 @pytest.mark.parametrize("address", ["9443", ":9443", "127.0.0.1:x", "127.0.0.1:65536"])
