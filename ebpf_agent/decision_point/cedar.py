@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +13,15 @@ import msgspec
 
 from ebpf_agent.decision_point.entities import EntityStore, Uid, references
 from ebpf_agent.decision_point.files import read_text
-from ebpf_agent.decision_point.query import Decision, Query, Record, decode, from_grpc, to_cedar
+from ebpf_agent.decision_point.query import (
+    Decision,
+    Party,
+    Query,
+    Record,
+    decode,
+    from_grpc,
+    to_cedar,
+)
 from ebpf_agent.decision_point.schemas import (
     OWN_ACTIONS,
     OWN_RESOURCES,
@@ -25,6 +34,11 @@ from ebpf_agent.proto.agentguard_pb2 import EvaluationRequest, EvaluationRespons
 
 # cedarpy reports no positions, so we find where each policy of a file starts.
 _STATEMENT = re.compile(r'(?:\s|//.*)*+((?:"(?:\\.|[^"\\])*+"|//.*|[^;])*+;?)')
+_TOKEN = re.compile(
+    r'"(?:\\.|[^"\\])*+"|//.*|(\|\||&&|[-+*!](?!=)|\b(?:if|when|unless)\b|[][(){}]|\.)'
+)
+_MAX_TOKENS = 4000
+_MAX_NESTING = 200
 MAX_NAME = 1024
 _MAX_ERROR = 500  # characters; a gRPC status holds few
 
@@ -40,9 +54,15 @@ class CedarPolicy:
         self._reasons: dict[str, str] = {}
         self._named: set[Uid] = set()
         for index, (line, statement) in enumerate(_statements(text)):
-            tree = self._checked(statement, f"{name}:{line}")
-            notes = tree.pop("annotations", {})
-            self._named.update(references(tree))
+            try:
+                tree = self._checked(statement, f"{name}:{line}")
+                notes = tree.pop("annotations", {})
+                self._named.update(references(tree))
+            except RecursionError as error:
+                raise InputError(
+                    f"{name}:{line}: this policy's conditions are too long or too deep."
+                    " Split it, or test against a set: `[...].contains(...)`."
+                ) from error
             key = f"policy{index}"  # Cedar numbers a file's policies in order
             label = self._labels[key] = notes.get("id") or f"at line {line}"
             self._reasons[key] = notes.get("reason") or f"Forbidden by the Cedar policy {label}."
@@ -66,7 +86,7 @@ class CedarPolicy:
             schemas = Schemas(schema_text, store.types)
             culprit = entities
             cedarpy.Entities.from_json_str(_json(store.all()), schemas.given)
-        except (ValueError, InputError) as error:
+        except (ValueError, InputError, RecursionError) as error:
             raise InputError(f"{culprit}: {str(error)[:_MAX_ERROR]}") from error
         return cls(read_text(path), str(path), schemas, store)
 
@@ -77,6 +97,8 @@ class CedarPolicy:
 
     def _checked(self, statement: str, place: str) -> dict[str, Any]:
         """Validates one policy and returns it as Cedar's JSON."""
+        if _too_intricate(statement):
+            raise RecursionError
         try:
             parsed = json.loads(cedarpy.policies_to_json_str(statement))
         except ValueError as error:
@@ -118,6 +140,8 @@ class CedarPolicy:
         if not schema and query.resource.type in OWN_RESOURCES and action not in self._actions:
             raise InputError(f"unrecognized action `{action[1][:80]}` on a {query.resource.type}")
         context = _context(query, action, checked=bool(schema))
+        if action in OWN_ACTIONS:
+            query = _without_echoes(query, context)
         try:
             # The built-in schema gives entities no attributes, so it would refuse any properties.
             entities = cedarpy.Entities.from_json_str(
@@ -162,6 +186,24 @@ def _context(query: Query, action: Uid, checked: bool) -> Record:
     if action in OWN_ACTIONS or not checked:
         context.setdefault("marks", [])
     return context
+
+
+def _without_echoes(query: Query, context: Record) -> Query:
+    """Over AuthZEN the daemon repeats its context as properties, which no schema declares."""
+
+    def trimmed(party: Party) -> Party:
+        own = {key: item for key, item in (party.properties or {}).items() if key not in context}
+        return Party(party.type, party.id, own)
+
+    subject, resource = trimmed(query.subject), trimmed(query.resource)
+    return msgspec.structs.replace(query, subject=subject, resource=resource)
+
+
+def _too_intricate(statement: str) -> bool:
+    """Cedar's parser recurses without a limit, and would take the process down with it."""
+    tokens = [token for token in _TOKEN.findall(statement) if token]
+    depths = accumulate((token in "([{") - (token in ")]}") for token in tokens)
+    return len(tokens) > _MAX_TOKENS or max(depths, default=0) + tokens.count("if") > _MAX_NESTING
 
 
 def _json(value: object) -> str:

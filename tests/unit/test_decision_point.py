@@ -121,6 +121,10 @@ def test_a_malformed_request(fields: dict[str, Any]) -> None:
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        *(
+            (f"permit (principal, action, resource) when {{ {condition} }};", ":1: .*too deep")
+            for condition in ("(" * 1000 + "true" + ")" * 1000, "true" + " || true" * 1500)
+        ),
         ("// nothing", "gate.cedar holds no Cedar policy"),
         (TEXT + "forbid (principal, action resource);", "gate.cedar:10: .*unexpected token"),
         (TEXT + "forbid (principal, action, resource)", "gate.cedar:10: .*unexpected end"),

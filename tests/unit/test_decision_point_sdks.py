@@ -9,6 +9,7 @@ from ebpf_agent.deciders.agentguard import to_request
 from ebpf_agent.deciders.question import Question
 from ebpf_agent.decision_point.cedar import CedarPolicy
 from ebpf_agent.decision_point.query import Query
+from ebpf_agent.decision_point.schemas import SCHEMA as OURS
 from ebpf_agent.errors import InputError
 
 PERMIT = "permit (principal, action, resource);\n"
@@ -134,13 +135,18 @@ def test_a_schema_checks_an_sdks_policies_and_questions(load):
 
 
 def test_a_schema_may_replace_ours(load):
-    from ebpf_agent.decision_point.schemas import SCHEMA as OURS
-
     schema = OURS.replace("in [Agent];", "in [Agent] { trusted?: Bool };")
     entities = json.dumps([{"uid": {"type": "Agent", "id": "a"}, "attrs": {"trusted": True}}])
     text = "permit (principal, action, resource) when { principal has trusted };"
     assert load(text, schema, entities).evaluate(PIP).decision
     assert not load(text, schema).evaluate(PIP).decision
+    assert decide(
+        load(text, schema),
+        subject={"type": "Agent", "id": "a", "properties": {"uid": 0, "trusted": True}},
+        action={"name": "ToolCall::exec"},
+        resource={"type": "Program", "id": "/pip", "properties": {"target": "/pip"}},
+        context=json.loads(PIP.context_json),
+    ).allowed
 
 
 def test_stored_entities_join_a_requests_and_outrank_them(load):
