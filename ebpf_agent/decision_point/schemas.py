@@ -14,7 +14,7 @@ from ebpf_agent.decision_point.entities import Uid, references
 
 SCHEMA = files("ebpf_agent.decision_point").joinpath("schema.cedarschema").read_text("utf-8")
 PREFIX = "ToolCall::"
-OWN_ACTIONS = {("Action", name) for name in re.findall(rf'"({PREFIX}\w+)"', SCHEMA)}
+OWN_ACTIONS: set[Uid] = {("Action", name) for name in re.findall(rf'"({PREFIX}\w+)"', SCHEMA)}
 OWN_RESOURCES = {"Program", "File", "Host"}
 OWN_TYPES = {"Agent", *OWN_RESOURCES}
 _OWN_FIELDS = set(re.findall(r"(?m)^  (\w+):", SCHEMA))
