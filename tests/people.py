@@ -2,8 +2,10 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 from ebpf_agent.agents.instance import Instance
+from ebpf_agent.api import approvals, server
 from ebpf_agent.deciders.approvals import Approvals
 from ebpf_agent.deciders.approvals_people import Person
 from ebpf_agent.deciders.question import Question
@@ -86,3 +88,23 @@ class Desk:
 
     def steps(self):
         return [(note["more"]["state"], note["more"].get("approver")) for note in self.notes]
+
+
+def served_desk(request):
+    """A desk behind the sockets of the fixture `daemon`, which it starts."""
+    desk, serve = Desk(), server.serve
+    services = [partial(approvals.add_service, desk.approvals)]
+    patch = request.getfixturevalue("monkeypatch")
+    patch.setattr(server, "serve", lambda backend, path, *_: serve(backend, path, services))
+    desk.daemon = request.getfixturevalue("daemon")
+
+    def hold(config=None, **changes):
+        """The ID of a new request, and the future of its answer."""
+        before = len(desk.notes)
+        asking = desk.approvals.ask(replace(desk.question, **changes), config or human())
+        answer = asyncio.run_coroutine_threadsafe(asking, desk.daemon.loop)
+        request.getfixturevalue("eventually")(lambda: len(desk.notes) > before)
+        return desk.notes[before]["more"]["approval"], answer
+
+    desk.hold = hold
+    return desk

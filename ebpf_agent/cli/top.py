@@ -1,9 +1,27 @@
-"""`top`."""
+"""`top`: a live view of the agents."""
+
+import sys
 
 import click
 
 
 @click.command()
 def top() -> None:
-    """Not built yet."""
-    raise click.ClickException("not built yet")
+    """Watch agents, violations and approvals live.
+
+    q quits, and the arrow and page keys scroll. Without a terminal, it prints one frame.
+    """
+    from rich.console import Console
+
+    from ebpf_agent.api.client import connect
+    from ebpf_agent.cli import top_frame, top_terminal
+    from ebpf_agent.cli.output import print_lines
+    from ebpf_agent.cli.top_monitor import Monitor
+
+    console = Console()
+    if sys.stdout.isatty() and not console.is_dumb_terminal:
+        top_terminal.show(console)
+        return
+    with connect() as daemon:
+        snapshot = Monitor(daemon).look(patient=True)
+    print_lines(line.plain.rstrip() for line in top_frame.printed(snapshot))

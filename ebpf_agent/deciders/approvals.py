@@ -301,5 +301,8 @@ class Approvals:
 
 
 def _digest(question: Question) -> bytes:
-    """Of all that was asked, secrets included: two tokens are two questions."""
-    return hashlib.sha256(ascii(question).encode()).digest()
+    """Of all that was asked, secrets included: two tokens are two questions.
+
+    The reason is left out, since a decider that passes a question on may word it anew each time.
+    """
+    return hashlib.sha256(ascii(replace(question, reason="")).encode()).digest()

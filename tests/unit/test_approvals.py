@@ -120,7 +120,7 @@ async def test_an_approval_serves_nothing_else(desk, change):
     await desk.abandon()
     desk.approvals.approve(desk.listed()[0].id, ROOT, 60)
     assert not (await desk.ask(**change)).done()
-    assert (await desk.ask()).result().allowed
+    assert (await desk.ask(reason="In other words.")).result().allowed
 
 
 @pytest.mark.parametrize("ending", ["revoke", "time", "sleep", "dismiss", "policy"])

@@ -1,21 +1,17 @@
 """Answering requests through the real sockets and commands."""
 
-import asyncio
 import json
 import os
-from dataclasses import replace
-from functools import partial
 
 import pytest
 from click.testing import CliRunner
 
-from ebpf_agent.api import approvals, server
 from ebpf_agent.api.approvals_client import connect
 from ebpf_agent.cli.approvals import span
 from ebpf_agent.cli.main import main
 from ebpf_agent.errors import ForbiddenError
 from ebpf_agent.proto import approvals_pb2
-from tests.people import ALICE, BOB, SECRET, Desk, human
+from tests.people import ALICE, BOB, SECRET, human, served_desk
 
 CALLS = {
     "ListApprovals": lambda client, _: client.approvals(),
@@ -26,23 +22,8 @@ CALLS = {
 
 
 @pytest.fixture
-def desk(monkeypatch, request, eventually):
-    desk = Desk()
-    services = [partial(approvals.add_service, desk.approvals)]
-    serve = server.serve
-    monkeypatch.setattr(server, "serve", lambda backend, path, *_: serve(backend, path, services))
-    desk.daemon = request.getfixturevalue("daemon")
-
-    def hold(config=None, **changes):
-        """The ID of a new request, and the future of its answer."""
-        before = len(desk.notes)
-        asking = desk.approvals.ask(replace(desk.question, **changes), config or human())
-        answer = asyncio.run_coroutine_threadsafe(asking, desk.daemon.loop)
-        eventually(lambda: len(desk.notes) > before)
-        return desk.notes[before]["more"]["approval"], answer
-
-    desk.hold = hold
-    return desk
+def desk(request):
+    return served_desk(request)
 
 
 def run(*arguments, status=0):
