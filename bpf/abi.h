@@ -132,6 +132,17 @@ enum automaton {
 	AUTOMATON_COUNT,
 };
 
+/* What a selector may ask of a process. The kernel knows the first four. */
+enum key {
+	KEY_PROGRAM,
+	KEY_USER,
+	KEY_UNIT,
+	KEY_CGROUP,
+	KEY_DID,
+	KEY_NAME,
+	KEY_TEAM,
+};
+
 struct tables {
 	u32 generation; /* never 0; changes with every load */
 	u32 starts[AUTOMATON_COUNT];

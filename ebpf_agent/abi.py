@@ -95,6 +95,16 @@ class Route(IntEnum):
     REFUSED = 3
 
 
+class Key(IntEnum):
+    PROGRAM = 0
+    USER = 1
+    UNIT = 2
+    CGROUP = 3
+    DID = 4
+    NAME = 5
+    TEAM = 6
+
+
 class TagFlag(IntFlag):
     TAINTED = 1
     TRUSTED = 2

@@ -14,10 +14,11 @@ from pathlib import Path
 
 from ebpf_agent import paths
 from ebpf_agent.abi import Action
-from ebpf_agent.agents import cgroups, enrolment, processes
+from ebpf_agent.agents import cgroups, processes
 from ebpf_agent.agents.controls import Controls
 from ebpf_agent.agents.discovery import Discovery
 from ebpf_agent.agents.egress import Egress
+from ebpf_agent.agents.enrolment import Enroller
 from ebpf_agent.agents.instance import Instance
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.api import approvals
@@ -118,7 +119,7 @@ class Daemon:
         self._egress = Egress(loaded, self._registry, self._recorder.note)
         self._resolution = Resolution(loaded)
         registry, recorder = self._registry, self._recorder
-        self._enroller = enrolment.Enroller()
+        self._enroller = Enroller(registry, self._generations, self._announce)
         self._upkeep = Upkeep(settings, store, recorder, self.status)
         self._approvals = Approvals(node, registry.instances, recorder.note)
         self._discovery = Discovery(loaded, registry, self._enroller, recorder, state_dir, node)
@@ -185,8 +186,9 @@ class Daemon:
         compiled = await asyncio.to_thread(compile_policy, policy, generations.numbering(policy))
         await self._assembly.configure(policy.deciders)
         self._sweep()
-        in_use = {each.profile for each in self._registry.instances.values()}
+        in_use = {b.profile for each in self._registry.instances.values() for b in each.bindings}
         generations.install(policy, compiled, in_use)
+        self._enroller.configure(policy)
         self._reviews.configure(policy.deciders)
         self._discovery.configure(policy)
         self.flush()
@@ -218,24 +220,27 @@ class Daemon:
             if owner in (None, each.owner)
         ] + self._discovery.findings(owner)
 
+    def agent_of(self, caller: Caller) -> AgentInfo | None:
+        instance = self._registry.instance_of(caller.pidfd)
+        return self.controls.info(instance, [caller.pid]) if instance else None
+
     def enrol(self, caller: Caller, request: Enrolment) -> AgentInfo:
-        profiles = self._generations.current.profiles
-        return self._started(enrolment.enrol(self._registry, profiles, caller, request), caller.pid)
+        return self.controls.info(self._enroller.enrol(caller, request), [caller.pid])
 
     def register(self, caller: Caller, pid: int, request: Enrolment) -> AgentInfo:
-        profiles = self._generations.current.profiles
-        return self._started(
-            enrolment.register(self._registry, profiles, caller, pid, request), pid
-        )
+        return self.controls.info(self._enroller.register(caller, pid, request), [pid])
 
-    def _started(self, instance: Instance, pid: int) -> AgentInfo:
+    def _announce(self, step: str, instance: Instance) -> None:
         self.controls.admit([instance])
-        if not instance.ancestors:
-            self._resolution.read(instance.view, pid)
+        if step == "start":
+            if not instance.ancestors:
+                self._resolution.read(instance.view, instance.pid)
+            self._schedule_timeout(instance)
         layers = [{"profile": b.profile, "workspace": b.workspace} for b in instance.bindings]
-        self._note("start", instance, pid=pid, target=instance.profile, more={"layers": layers})
-        self._schedule_timeout(instance)
-        return self.controls.info(instance, [pid])
+        more: dict[str, object] = {"identity": instance.identity, "layers": layers}
+        if step == "register":
+            more["registration"] = instance.registrations[-1]
+        self._note(step, instance, pid=instance.pid, target=instance.profile, more=more)
 
     async def kill(self, name: str, caller: Caller) -> Killed:
         self._sweep()

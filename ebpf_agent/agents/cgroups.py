@@ -6,12 +6,10 @@ and where it came from needs no record.
 
 import os
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-import psutil
-
 from ebpf_agent.errors import Error
+from ebpf_agent.kernel.filesystems import root_cgroup
 
 FREEZER = "ebpf-agent-frozen"
 
@@ -47,34 +45,30 @@ def tidy() -> None:
             freezer.rmdir()
 
 
+def path_of(task: Path) -> str:
+    """The cgroup of a task's directory in /proc, from the top of the unified hierarchy."""
+    lines = b"\n" + (task / "cgroup").read_bytes()
+    return os.fsdecode(lines.partition(b"\n0::")[2].removesuffix(b"\n"))
+
+
 def _move(pid: int, group: Path) -> None:
     (group / "cgroup.procs").write_text(str(pid))
 
 
 def _group_of(pid: int) -> Path:
-    if not (root := _root()):
-        raise Error("freezing needs the cgroup2 filesystem; mount it and restart the daemon")
     # A main thread that has exited stays behind when the others move.
     with suppress(FileNotFoundError):
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(FileNotFoundError, ProcessLookupError):
                 if (thread / "stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z":
                     continue
-                lines = b"\n" + (thread / "cgroup").read_bytes()
-                path = Path(os.fsdecode(lines.partition(b"\n0::/")[2].removesuffix(b"\n")))
+                path = Path(path_of(thread).lstrip("/"))
                 if ".." in path.parts:
                     raise Error(f"process {pid} is outside the daemon's cgroup namespace")
-                return root / path
+                return root_cgroup() / path
     raise ProcessLookupError
 
 
 def _freezers() -> list[Path]:
-    root = _root()
-    places = (Path(place) for place, _, _ in os.walk(root)) if root else ()
+    places = (Path(place) for place, _, _ in os.walk(root_cgroup()))
     return [place for place in places if place.name == FREEZER]
-
-
-@cache
-def _root() -> Path | None:
-    mounts = psutil.disk_partitions(all=True)
-    return next((Path(each.mountpoint) for each in mounts if each.fstype == "cgroup2"), None)

@@ -1,154 +1,222 @@
-"""Makes processes into agents, as far as the caller has a right to."""
+"""Makes processes into agents: at a caller's request, or on the daemon's own account."""
 
 import os
 import secrets
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import psutil
+from msgspec.structs import replace
 
 from ebpf_agent import abi
-from ebpf_agent.agents import processes
-from ebpf_agent.agents.instance import Instance, Origin, Registration, derive
+from ebpf_agent.abi import Key
+from ebpf_agent.agents import adoption, processes
+from ebpf_agent.agents.adoption import GONE
+from ebpf_agent.agents.instance import Binding, Instance, Origin, Registration, derive, renamed
 from ebpf_agent.agents.registry import Registry
+from ebpf_agent.agents.workloads import Workload
 from ebpf_agent.api.backend import Caller, Enrolment
 from ebpf_agent.errors import Error, ForbiddenError, InputError, NotFoundError
+from ebpf_agent.kernel.generations import Generations
+from ebpf_agent.policy.model import Policy
+from ebpf_agent.policy.selection import Matcher
 
 # So that no user, and no agent, can use up the host's slots.
 MAX_CLAIMS = 1024
+MAX_REGISTRATIONS = 1024  # of one process
 
-_GONE = (ProcessLookupError, FileNotFoundError, psutil.NoSuchProcess)
-
-
-def enrol(
-    registry: Registry, profiles: Mapping[str, int], caller: Caller, request: Enrolment
-) -> Instance:
-    """Makes the caller an agent, or a sub-agent of the one that it is in."""
-    try:
-        instance = _admit(registry, profiles, caller.uid, caller.pid, caller.pidfd, request)
-        registry.tag(caller.pidfd, instance)
-    except _GONE:
-        raise Error("the process ended before it could be enrolled") from None
-    return instance
-
-
-def register(
-    registry: Registry, profiles: Mapping[str, int], caller: Caller, pid: int, request: Enrolment
-) -> Instance:
-    """Adopts a process and everything below it."""
-    if Path(f"/proc/{caller.pid}/ns/pid").readlink() != Path("/proc/self/ns/pid").readlink():
-        raise InputError("pids mean other processes to the daemon; register from its pid namespace")
-    try:
-        with processes.held(pid) as pidfd:
-            _check_tree(registry, caller, pid, registry.instance_of(pidfd))
-            instance = _admit(registry, profiles, caller.uid, pid, pidfd, request)
-            registry.tag(pidfd, instance)
-    except _GONE:
-        raise NotFoundError(f"there is no process {pid}") from None
-    _adopt_descendants(registry, pid, instance)
-    return instance
-
-
-def _admit(
-    registry: Registry,
-    profiles: Mapping[str, int],
-    uid: int,
-    pid: int,
-    pidfd: int,
-    request: Enrolment,
-) -> Instance:
-    if request.profile not in profiles:
-        raise InputError(
-            f"there is no profile {request.profile!r}; the policy has {', '.join(sorted(profiles))}"
-        )
-    parent = registry.instance_of(pidfd)
-    _check_quota(registry, uid, parent)
-    workspace = request.workspace or processes.default_workspace(pid)
-    if workspace and len(os.fsencode(workspace)) >= abi.MAX_PATH:
-        raise InputError(f"the workspace's path is over the limit of {abi.MAX_PATH - 1} bytes")
-    origin = Origin(
-        number=registry.next_number(),
-        name=secrets.token_hex(6),
-        owner=uid,
-        user=processes.user_name(uid),
-        view=parent.view if parent else registry.hold_view(pid),
-        workspace=workspace and os.path.normpath(workspace),
-        now=time.time_ns(),
-    )
-    if processes.has_exited(pidfd):  # then what /proc said may be of another process
-        raise ProcessLookupError
-    instance = derive(request, origin, parent, time.monotonic())
-    registry.add(instance, profiles)
-    return instance
-
-
-def _check_quota(registry: Registry, uid: int, parent: Instance | None) -> None:
-    owner = parent.owner if parent else uid
-    if owner:
-        count = sum(each.owner == owner for each in registry.instances.values())
-    else:
-        count = len(registry.family(parent.numbers[:1])) if parent else 0
-    if count >= MAX_CLAIMS:
-        raise ForbiddenError(f"one user or agent may have at most {MAX_CLAIMS} live instances")
-
-
-def _check_tree(registry: Registry, caller: Caller, pid: int, parent: Instance | None) -> None:
-    tree = [pid, *processes.descendants(pid)]
-    if os.getpid() in tree or pid == 1 or not psutil.Process(pid).exe():
-        raise InputError(f"process {pid} is the daemon, one of its ancestors, or the kernel's")
-    if parent and caller.uid not in (0, parent.owner):
-        raise ForbiddenError(f"process {pid} belongs to another user's agent")
-    for member in tree:
-        with suppress(*_GONE), processes.held(member) as pidfd:
-            if caller.uid and set(psutil.Process(member).uids()) != {caller.uid}:
-                raise ForbiddenError(f"process {member} is not yours; only root may register it")
-            if (other := registry.instance_of(pidfd)) not in (None, parent) and other:
-                raise InputError(
-                    f"process {member}, below {pid}, is already agent {other.id}; "
-                    "register a parent before it starts agents"
-                )
-
-
-def _adopt_descendants(registry: Registry, pid: int, instance: Instance) -> None:
-    """Tagged processes pass the tag on by themselves, so the passes soon find nothing new."""
-    adopting = True
-    while adopting:
-        adopting = False
-        for child in processes.descendants(pid):
-            with suppress(*_GONE), processes.held(child) as pidfd:
-                current = registry.instance_of(pidfd)
-                outside = not current or instance.number not in current.numbers
-                if outside and _is_child_of(registry, child, instance):
-                    registry.tag(pidfd, instance)
-                    adopting = True
-
-
-def _is_child_of(registry: Registry, pid: int, instance: Instance) -> bool:
-    """Asked with the pidfd open, in case the pid was recycled after it was listed."""
-    with processes.held(psutil.Process(pid).ppid()) as parent:
-        return registry.instance_of(parent) == instance
+Announce = Callable[[str, Instance], None]
 
 
 class Enroller:
-    """The daemon's own ways to make agents. Each raises ProcessLookupError if it comes too late."""
+    """What the daemon does on its own account raises ProcessLookupError if it comes too late."""
 
-    def adopt(self, pid: int, pidfd: int, id: str, profile: str, **fields: object) -> Instance:
+    def __init__(self, registry: Registry, generations: Generations, announce: Announce) -> None:
+        """`announce` is told of each `start`, `bind` and `register`."""
+        self._registry, self._generations, self._announce = registry, generations, announce
+
+    def configure(self, policy: Policy) -> None:
+        self._policy = policy
+        self._by_registration = [s for s in policy.selectors if s.match.needs_registration]
+        self._matcher = Matcher([selector.match for selector in self._by_registration])
+
+    # At a caller's request
+
+    def enrol(self, caller: Caller, request: Enrolment) -> Instance:
+        """Makes the caller an agent, or a sub-agent of the one that it is in."""
+        try:
+            instance = self._admit(caller.uid, caller.pid, caller.pidfd, request)
+        except GONE:
+            raise Error("the process ended before it could be enrolled") from None
+        self._announce("start", instance)
+        return instance
+
+    def register(self, caller: Caller, pid: int, request: Enrolment) -> Instance:
+        """Adopts a process and everything below it."""
+        if Path(f"/proc/{caller.pid}/ns/pid").readlink() != Path("/proc/self/ns/pid").readlink():
+            raise InputError(
+                "pids mean other processes to the daemon; register from its pid namespace"
+            )
+        try:
+            with processes.held(pid) as pidfd:
+                adoption.check_spares_daemon(pid)
+                parent = self._registry.instance_of(pidfd)
+                adoption.check_right(self._registry, caller.uid, pid, parent)
+                instance = self._admit(caller.uid, pid, pidfd, request)
+        except GONE:
+            raise NotFoundError(f"there is no process {pid}") from None
+        return self._take_tree(instance)
+
+    # On the daemon's own account
+
+    def adopt(self, pid: int, pidfd: int, id: str, profile: str, **fields: Any) -> Instance:
         """Makes a process and all below it an agent, or a sub-agent of the one that it is in.
 
         `fields` are those of the Instance that differ, such as `state` and `evidence`.
         """
-        raise NotImplementedError
+        fields = {"identity": "discovered", "adopted": True, **fields}
+        request = Enrolment(id, profile, fields.pop("team", None))
+        try:
+            adoption.check_spares_daemon(pid)
+            instance = self._admit(Workload.of(pid).uid, pid, pidfd, request, **fields)
+        except GONE:
+            raise ProcessLookupError from None
+        return self._take_tree(instance)
 
-    def amend(self, instance: Instance, **fields: object) -> Instance:
+    def amend(self, instance: Instance, **fields: Any) -> Instance:
         """Changes what is known of an instance, such as `evidence` or `wrapped`."""
-        raise NotImplementedError
+        amended = replace(self._present(instance), **fields)
+        self._registry.update(amended)
+        return amended
 
-    def bind(self, instance: Instance, profile: str) -> Instance:
+    def bind(self, instance: Instance, profile: str, selector: int = 0) -> Instance:
         """Adds a layer to an instance and its sub-agents."""
-        raise NotImplementedError
+        instance = self._present(instance)
+        self._check_profile(profile)
+        binding = Binding(profile, instance.workspace, instance.number, selector)
+        family = [self._registry.instances[n] for n in self._registry.family([instance.number])]
+        for each in [each.bound_by(binding) for each in family]:  # all, or at the limit none
+            if each.bindings != self._registry.instances[each.number].bindings:
+                self._registry.update(each)
+                self._registry.set_bindings(each, self._generations.current.profiles)
+                self._announce("bind", each)
+        return self._present(instance)
 
     def prove(self, pid: int, pidfd: int, registration: Registration) -> Instance:
         """The gateway has accepted this process's registration."""
-        raise NotImplementedError
+        said = {Key.DID: registration.did, Key.NAME: registration.name, Key.TEAM: registration.team}
+        facts = {**Workload.of(pid).facts, **{key: [value] for key, value in said.items()}}
+        selectors = [self._by_registration[index] for index in self._matcher.matching(facts)]
+        # Any key can register any name, so only a pinned DID stands in for the usual profile.
+        pinned = [selector.profile for selector in selectors if selector.match.did]
+        profile = pinned[0] if pinned else self._policy.ungoverned.profile
+        instance = self._host(pid, pidfd, registration, profile)
+        if len(instance.registrations) >= MAX_REGISTRATIONS:
+            raise ForbiddenError(f"one process may register at most {MAX_REGISTRATIONS} agents")
+        others = (each for each in instance.registrations if each.did != registration.did)
+        instance = self.amend(instance, registrations=(*others, registration), wrapped=True)
+        parent = self._parent_of(registration, instance.owner)
+        inherited = [binding.profile for binding in parent.bindings] if parent else []
+        for name in profile, *(selector.profile for selector in selectors), *inherited:
+            if all(binding.profile != name for binding in instance.bindings):
+                instance = self.bind(instance, name)
+        self._announce("register", instance)
+        return instance
+
+    def _host(self, pid: int, pidfd: int, registration: Registration, profile: str) -> Instance:
+        """The instance that is to hold a registration."""
+        current = self._registry.instance_of(pidfd)
+        proven = {"identity": "proven", "state": "registered", "admitted": True}
+        if current and current.pid == pid and current.registrations:
+            return current
+        if current and current.pid == pid and current.adopted and current.identity != "assigned":
+            # Discovery sees an SDK load before it registers, and this is the same agent.
+            for number in self._registry.family([current.number]):
+                each = self._registry.instances[number]
+                self._registry.update(renamed(each, len(current.ancestors), registration.did))
+            return self.amend(current, team=current.team or registration.team or None, **proven)
+        uid = Workload.of(pid).uid
+        parent = self._parent_of(registration, current.owner if current else uid)
+        # It may join its parent's lineage only if that loses it none of its own.
+        if (
+            not parent
+            or (current and current.number not in parent.numbers)
+            or parent.view != (current.view if current else self._registry.hold_view(pid))
+        ):
+            parent = current
+        team = None if parent and parent.team else registration.team or None
+        request = Enrolment(registration.did, profile, team)
+        adoption.check_spares_daemon(pid)
+        return self._take_tree(self._admit(uid, pid, pidfd, request, parent, **proven))
+
+    def _parent_of(self, registration: Registration, owner: int) -> Instance | None:
+        """The gateway takes a child's word for its parent, so this must be the same user's."""
+        for each in self._registry.instances.values():
+            dids = (other.did for other in each.registrations)
+            if each.owner == owner and registration.parent in dids:
+                return each
+        return None
+
+    def _admit(
+        self,
+        uid: int,
+        pid: int,
+        pidfd: int,
+        request: Enrolment,
+        parent: Instance | None = None,
+        **fields: Any,
+    ) -> Instance:
+        registry = self._registry
+        self._check_profile(request.profile)
+        parent = parent or registry.instance_of(pidfd)
+        self._check_quota(uid, parent)
+        workspace = request.workspace or processes.default_workspace(pid)
+        if workspace and len(os.fsencode(workspace)) >= abi.MAX_PATH:
+            raise InputError(f"the workspace's path is over the limit of {abi.MAX_PATH - 1} bytes")
+        origin = Origin(
+            number=registry.reserve(),
+            name=secrets.token_hex(6),
+            owner=uid,
+            user=processes.user_name(uid),
+            view=parent.view if parent else registry.hold_view(pid),
+            workspace=workspace and os.path.normpath(workspace),
+            now=time.time_ns(),
+            pid=pid,
+            workload=Workload.of(pid).name,
+        )
+        if processes.has_exited(pidfd):  # then what /proc said may be of another process
+            raise ProcessLookupError
+        instance = derive(request, origin, parent, time.monotonic(), fields.pop("identity", None))
+        run_by = self._policy.profiles[request.profile].run_by
+        if run_by and not parent and processes.is_among(uid, run_by.users, run_by.groups):
+            fields["admitted"] = True
+        instance = replace(instance, **fields)
+        registry.add(instance, self._generations.current.profiles)
+        registry.tag(pidfd, instance)
+        return instance
+
+    def _take_tree(self, instance: Instance) -> Instance:
+        adoption.adopt_descendants(self._registry, instance.pid, instance)
+        self._announce("start", instance)
+        return instance
+
+    def _present(self, instance: Instance) -> Instance:
+        if instance.number not in self._registry.instances:
+            raise ProcessLookupError
+        return self._registry.instances[instance.number]
+
+    def _check_profile(self, name: str) -> None:
+        if name not in (profiles := self._policy.profiles):
+            raise InputError(
+                f"there is no profile {name!r}; the policy has {', '.join(sorted(profiles))}"
+            )
+
+    def _check_quota(self, uid: int, parent: Instance | None) -> None:
+        owner = parent.owner if parent else uid
+        if owner:
+            count = sum(each.owner == owner for each in self._registry.instances.values())
+        else:
+            count = len(self._registry.family(parent.numbers[:1])) if parent else 0
+        if count >= MAX_CLAIMS:
+            raise ForbiddenError(f"one user or agent may have at most {MAX_CLAIMS} live instances")

@@ -1,7 +1,7 @@
 """One run of an agent, and the rules by which it gets its name and its layers."""
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -21,6 +21,7 @@ class Binding(NamedTuple):
     profile: str
     workspace: str | None
     holder: int  # the instance under whose number the kernel keeps that directory
+    selector: int = 0  # the fingerprint of the one that added it
 
 
 class Origin(NamedTuple):
@@ -33,6 +34,8 @@ class Origin(NamedTuple):
     view: int
     workspace: str | None
     now: int
+    pid: int
+    workload: str | None
 
 
 class Registration(msgspec.Struct, frozen=True):
@@ -68,10 +71,20 @@ class Instance(msgspec.Struct, frozen=True):
     wrapped: bool = False
     registrations: tuple[Registration, ...] = ()
     workload: str | None = None
+    pid: int = 0  # of its first process
+    adopted: bool = False  # by the daemon, with nobody asking
+    admitted: bool = False  # its name is vouched for, so `ungoverned` has no say over it
 
     @property
     def id(self) -> str:
         return self.lineage[-1]
+
+    def bound_by(self, binding: Binding) -> Self:
+        if any(binding._replace(holder=each.holder) == each for each in self.bindings):
+            return self
+        if len(self.bindings) == abi.MAX_BINDINGS:
+            raise ForbiddenError(f"at most {abi.MAX_BINDINGS} profiles may bind one agent")
+        return msgspec.structs.replace(self, bindings=(*self.bindings, binding))
 
     def info(self, pids: list[int]) -> AgentInfo:
         return AgentInfo(
@@ -87,31 +100,47 @@ class Instance(msgspec.Struct, frozen=True):
             workspace=self.workspace,
             started=self.started,
             pids=pids,
+            wrapped=self.wrapped,
+            evidence=self.evidence,
+            state=self.state,
+            profiles=list(dict.fromkeys(binding.profile for binding in self.bindings)),
+            name=self.registrations[0].name if self.registrations else None,
+            registrations=[msgspec.json.encode(each).decode() for each in self.registrations],
+            workload=self.workload,
         )
 
 
-def derive(request: Enrolment, origin: Origin, parent: Instance | None, clock: float) -> Instance:
+def derive(
+    request: Enrolment,
+    origin: Origin,
+    parent: Instance | None,
+    clock: float,
+    identity: str | None = None,
+) -> Instance:
     """The instance that a request makes. A sub-agent keeps all that binds its parent."""
-    if not _ID.fullmatch(request.id):
+    identity = identity or ("assigned" if origin.owner == 0 and not parent else "claimed")
+    if identity != "proven" and not _ID.fullmatch(request.id):
         raise InputError("an ID must be 1 to 128 letters, digits, '_', '.' or '-'")
     own = Binding(request.profile, origin.workspace, origin.number)
-    assigned = origin.owner == 0 and not parent
     root = Instance(
         number=origin.number,
         name=origin.name,
-        identity="assigned" if assigned else "claimed",
+        identity=identity,
         profile=request.profile,
         team=request.team,
-        owner=origin.owner,
+        owner=0 if identity == "assigned" else origin.owner,
         user=origin.user,
         view=origin.view,
         workspace=origin.workspace,
         started=origin.now,
         deadline=clock + request.timeout if request.timeout else None,
-        lineage=(request.id if assigned else f"{request.id}@{origin.user}",),
+        lineage=(f"{request.id}@{origin.user}" if identity == "claimed" else request.id,),
         ancestors=(),
         numbers=(origin.number,),
         bindings=(own,),
+        workload=origin.workload,
+        pid=origin.pid,
+        admitted=parent.admitted if parent else identity == "assigned",
     )
     if not parent:
         return root
@@ -119,15 +148,25 @@ def derive(request: Enrolment, origin: Origin, parent: Instance | None, clock: f
         raise ForbiddenError(f"sub-agents nest at most {MAX_DEPTH} deep")
     if request.team not in (None, parent.team) and parent.team:
         raise ForbiddenError(f"a sub-agent stays in its parent's team, {parent.team}")
-    repeated = any(binding[:2] == own[:2] for binding in parent.bindings)
+    id = request.id if identity == "proven" else f"{parent.id}/{request.id}"
     return msgspec.structs.replace(
         root,
         team=parent.team or request.team,
         owner=parent.owner,
         user=parent.user,
         view=parent.view,
-        lineage=(*parent.lineage, f"{parent.id}/{request.id}"),
+        lineage=(*parent.lineage, id),
         ancestors=(*parent.ancestors, parent.name),
         numbers=(*parent.numbers, origin.number),
-        bindings=parent.bindings if repeated else (*parent.bindings, own),
+        bindings=parent.bound_by(own).bindings,
     )
+
+
+def renamed(instance: Instance, depth: int, id: str) -> Instance:
+    """Its lineage once the ancestor at that depth, or itself, has a new ID."""
+    old = instance.lineage[depth]
+    below = (
+        id + each.removeprefix(old) if each.startswith(f"{old}/") else each
+        for each in instance.lineage[depth + 1 :]
+    )
+    return msgspec.structs.replace(instance, lineage=(*instance.lineage[:depth], id, *below))

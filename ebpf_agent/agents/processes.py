@@ -1,11 +1,12 @@
 """Processes, held by pidfd so that a recycled pid is never mistaken for one."""
 
 import errno
+import grp
 import os
 import pwd
 import select
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -63,6 +64,18 @@ def user_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
+
+
+def is_among(uid: int, users: Collection[str], groups: Collection[str]) -> bool:
+    """Whether a user is listed, or is in a listed group, by name or by number."""
+    if {str(uid), user_name(uid)}.intersection(users):
+        return True
+    with suppress(KeyError):
+        user = pwd.getpwuid(uid)
+        for gid in os.getgrouplist(user.pw_name, user.pw_gid):
+            if str(gid) in groups or grp.getgrgid(gid).gr_name in groups:
+                return True
+    return False
 
 
 def _can_log_in(user: pwd.struct_passwd) -> bool:

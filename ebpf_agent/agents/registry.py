@@ -40,7 +40,7 @@ class Registry:
             os.close(descriptor)
         return view
 
-    def next_number(self) -> int:
+    def reserve(self) -> int:
         counters = self._sensor.counters
         taken = {number % abi.MAX_AGENTS for number in self.instances}
         if len(taken) == abi.MAX_AGENTS:
@@ -53,8 +53,7 @@ class Registry:
     def add(self, instance: Instance, profiles: Mapping[str, int]) -> None:
         """Gives the instance its slot. It has no processes until they are tagged."""
         number = instance.number
-        self._notes.write(f"agent-{number}", instance)
-        self.instances[number] = instance
+        self.update(instance)
         if instance.workspace:
             self._sensor.set_workspace(number, instance.workspace)
         slot = self._sensor.agent(number)
@@ -63,11 +62,21 @@ class Registry:
         slot.holds = self._sensor.agent(instance.numbers[-2]).holds if instance.ancestors else 0
         slot.started = self.instances[instance.numbers[0]].started - _CLOCK_TICK
         slot.lineage[:] = instance.numbers + (0,) * (abi.MAX_LINEAGE - len(instance.numbers))
-        slot.binding_count = len(instance.bindings)
+        self.set_bindings(instance, profiles)
+        slot.instance = number
+
+    def update(self, instance: Instance) -> None:
+        self._notes.write(f"agent-{instance.number}", instance)
+        self.instances[instance.number] = instance
+
+    def set_bindings(self, instance: Instance, profiles: Mapping[str, int]) -> None:
+        """Those of a live instance may only grow."""
+        slot = self._sensor.agent(instance.number)
         for index, binding in enumerate(instance.bindings):
             holder = binding.holder if binding.workspace else 0
             slot.bindings[index] = abi.Binding(profiles[binding.profile], holder)
-        slot.instance = number
+        slot.binding_count = len(instance.bindings)
+        slot.epoch += 1
 
     def tag(self, pidfd: int, instance: Instance) -> None:
         tag = self._sensor.tag(pidfd) or abi.Tag(birth=time.clock_gettime_ns(time.CLOCK_BOOTTIME))

@@ -122,6 +122,9 @@ class Backend(Protocol):
     def is_agent(self, caller: Caller) -> bool:
         """Whether the caller, which may have exited by now, is inside an agent."""
 
+    def agent_of(self, caller: Caller) -> AgentInfo | None:
+        """The instance that the caller is inside."""
+
     def status(self) -> Status: ...
 
     def agents(self, owner: int | None) -> list[AgentInfo]:

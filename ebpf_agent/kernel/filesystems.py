@@ -2,11 +2,11 @@
 
 import ctypes
 import os
+from functools import cache
 from pathlib import Path
 
 from ebpf_agent import paths
 from ebpf_agent.errors import Error
-from ebpf_agent.kernel.libbpf import Handle
 
 
 def ensure_mounted(kind: str, place: Path, options: str = "") -> None:
@@ -19,7 +19,8 @@ def ensure_mounted(kind: str, place: Path, options: str = "") -> None:
             )
 
 
-def root_cgroup() -> Handle:
+@cache
+def root_cgroup() -> Path:
     """The top of the unified hierarchy, below which every socket lies."""
     for place in Path("/sys/fs/cgroup"), Path("/sys/fs/cgroup/unified"):
         if (place / "cgroup.controllers").exists():
@@ -28,4 +29,4 @@ def root_cgroup() -> Handle:
         place = paths.RUN_DIR / "cgroup"
         place.mkdir(parents=True, exist_ok=True)
         ensure_mounted("cgroup2", place)
-    return Handle(os.open(place, os.O_RDONLY))
+    return place

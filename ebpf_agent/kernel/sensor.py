@@ -57,7 +57,9 @@ class Sensor:
 
     def attach(self) -> dict[str, libbpf.Link]:
         links = {}
-        root = self._stack.enter_context(filesystems.root_cgroup())
+        root = self._stack.enter_context(
+            libbpf.Handle(os.open(filesystems.root_cgroup(), os.O_RDONLY))
+        )
         for name, program in self._programs.programs.items():
             try:
                 link = program.attach(root.fd if name.endswith(_PACKET_PROGRAMS) else None)

@@ -287,3 +287,6 @@ profiles:
         file: {path: "**/.git/hooks/*", access: write}
         action: flag
         reason: A git hook later runs outside the agent.
+
+  # For agents that nobody registered, which are traced and refused nothing.
+  baseline-observe: {mode: observe, extends: baseline}

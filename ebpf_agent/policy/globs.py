@@ -75,6 +75,11 @@ def join(names: Names) -> bytes:
     return b"/" + b"/".join(names)
 
 
+def subject(names: Names) -> bytes:
+    """Return what an automaton is fed for a path."""
+    return b"".join(b"/" + name for name in names) + b"/\0"
+
+
 def literal_prefix(parts: Parts) -> tuple[Names, Parts]:
     """Divide a pattern before its first wildcard."""
     names = []

@@ -149,7 +149,14 @@ class Flattener:
         if len(layers) >= MAX_LAYERS:
             cause = f"{name!r} extends more than the limit of {MAX_LAYERS - 2} profiles in all"
             raise document.error(cause, "profiles", name, "extends")
-        self._done[name] = Profile(profile.mode, _record(profile, parents), layers)
+        demands = [profile.require_sdk, *(parent.require_sdk for parent in parents)]
+        self._done[name] = Profile(
+            profile.mode,
+            _record(profile, parents),
+            layers,
+            run_by=profile.run_by,
+            require_sdk=next(filter(None, demands), None),
+        )
         return self._done[name]
 
     def _inherit(self, name: str, parents: list[Profile]) -> dict[str, frozenset[str]]:

@@ -10,7 +10,7 @@ from ebpf_agent.policy.addresses import Network
 from ebpf_agent.policy.decider_schema import Decider
 from ebpf_agent.policy.globs import Glob
 from ebpf_agent.policy.hosts import Endpoint
-from ebpf_agent.policy.identity_schema import Ungoverned
+from ebpf_agent.policy.identity_schema import RequireSdk, RunBy, Selector, Ungoverned
 
 _NO_FLAGS = RuleFlag(0)
 
@@ -66,6 +66,8 @@ class Profile(Struct, frozen=True):
     record: frozenset[Op]
     layers: dict[str, frozenset[str]]  # for each, the ids of the rules that `without` has left
     watches_hosts: bool = False
+    run_by: RunBy | None = None
+    require_sdk: RequireSdk | None = None
 
 
 class Policy(Struct, frozen=True):
@@ -76,6 +78,7 @@ class Policy(Struct, frozen=True):
     deciders: dict[str, Decider]
     proxies: tuple[Endpoint, ...]
     links: dict[tuple[int, int], list[bytes]]  # protected names, by device and inode
+    selectors: tuple[Selector, ...]
     ungoverned: Ungoverned
 
 

@@ -10,7 +10,7 @@ from ebpf_agent.policy import addresses, globs, hosts
 from ebpf_agent.policy.decider_schema import Decider
 from ebpf_agent.policy.document import Document
 from ebpf_agent.policy.fields import LATER, KeyFaultError, Many, Name, Section, Some, choice, scalar
-from ebpf_agent.policy.identity_schema import Program, Ungoverned
+from ebpf_agent.policy.identity_schema import Program, RequireSdk, RunBy, Selector, Ungoverned
 
 ACTIONS = {action.name.lower().replace("_", "-"): action for action in Action}
 
@@ -122,7 +122,6 @@ Recorded = Annotated[Op, _ops("operation", Op.EXEC, Op.READ, Op.WRITE, Op.CONNEC
 
 
 class Profile(Section):
-    later = ("run_by", "require_sdk")
     may_be_blank = ("rules", "default", "without")
 
     mode: Annotated[Mode, choice("mode", {m.name.lower(): m for m in Mode})] = Mode.ENFORCE
@@ -131,16 +130,18 @@ class Profile(Section):
     record: Many[Recorded] | None = None
     rules: Many[Rule] = ()
     default: Defaults = Defaults()
+    run_by: RunBy | None = None
+    require_sdk: RequireSdk | None = None
 
 
 class PolicyFile(Section):
-    later = ("agents",)
-    may_be_blank = ("profiles", "deciders", "proxies", "ungoverned")
+    may_be_blank = ("profiles", "deciders", "proxies", "agents", "ungoverned")
 
     version: Annotated[int, scalar(_version)]
     profiles: dict[Name, Profile] = Field(default_factory=dict)
     deciders: dict[Name, Decider] = Field(default_factory=dict)
     proxies: Many[Annotated[hosts.Endpoint, scalar(hosts.parse_endpoint)]] = ()
+    agents: Many[Selector] = ()
     ungoverned: Ungoverned = Ungoverned()
 
 

@@ -65,7 +65,7 @@ def check(
     kind, candidates, is_proxy = _match_target(compiled, _OPS[op], target, workspace, host)
     second = _match_path(compiled, invoked, workspace) if invoked else set()
     restrictive = {rule for rule in second if compiled.entries[rule].action != Action.ALLOW}
-    listed = _walk(compiled, Automaton.CALLER, _subject(_names(program))) if program else set()
+    listed = _walk(compiled, Automaton.CALLER, globs.subject(_names(program))) if program else set()
     progress = _match_args(compiled, args)
 
     def holds(rule: abi.Rule) -> bool:
@@ -143,10 +143,10 @@ def _match_address(compiled: Compiled, port: bytes, address: bytes) -> set[int]:
 
 def _match_path(compiled: Compiled, path: AnyPath, workspace: AnyPath | None) -> set[int]:
     names = _names(path)
-    rules = _walk(compiled, Automaton.ANCHORED, _subject(names))
-    rules |= _walk(compiled, Automaton.FLOATING, _subject(names))
+    rules = _walk(compiled, Automaton.ANCHORED, globs.subject(names))
+    rules |= _walk(compiled, Automaton.FLOATING, globs.subject(names))
     if workspace and names[: len(root := _names(workspace))] == root:
-        rules |= _walk(compiled, Automaton.WORKSPACE, _subject(names[len(root) :]))
+        rules |= _walk(compiled, Automaton.WORKSPACE, globs.subject(names[len(root) :]))
     return rules
 
 
@@ -165,7 +165,3 @@ def _walk(compiled: Compiled, automaton: Automaton, subject: bytes) -> set[int]:
 
 def _names(path: AnyPath) -> globs.Names:
     return globs.split(os.fsencode(path))
-
-
-def _subject(names: globs.Names) -> bytes:
-    return b"".join(b"/" + name for name in names) + b"/\0"

@@ -1,6 +1,7 @@
 """Reads a policy and fits it to this host. The rest of the package does no I/O."""
 
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,7 +11,9 @@ from ebpf_agent.errors import InputError
 from ebpf_agent.policy import layers, protection, schema
 from ebpf_agent.policy.decider_schema import Decider
 from ebpf_agent.policy.document import MAX_SIZE, Document
+from ebpf_agent.policy.fields import suggest
 from ebpf_agent.policy.hosts import Endpoint
+from ebpf_agent.policy.identity_schema import Selector, Ungoverned
 from ebpf_agent.policy.loader.links import find_links
 from ebpf_agent.policy.loader.mounts import Mounts
 from ebpf_agent.policy.loader.spellings import Speller, login_homes
@@ -19,6 +22,7 @@ from ebpf_agent.policy.model import Layer, Policy, Protected
 __all__ = ["Policy", "Protected", "load"]
 
 _BUILT_IN = Path(__file__).parent.parent / "builtin.yaml"
+_MAX_MATCHES = 1000
 _DEFAULT_PROTECTED = Protected()
 
 
@@ -54,18 +58,32 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
     }
     rules = [rule for layer in stated.values() for rule in layer.rules]
     meaning = sorted((name, entry[0]) for name, entry in written.items()), sorted(deciders.items())
-    digest = hashlib.sha256(repr((meaning, proxies, source.ungoverned)).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(
+        repr((meaning, proxies, source.agents, source.ungoverned)).encode()
+    ).hexdigest()[:12]
     links = find_links(rules, speller, mounts)
-    return Policy(
-        str(path) if path else None,
-        digest,
-        profiles,
-        spelled,
-        deciders,
-        proxies,
-        links,
-        source.ungoverned,
+    selectors, ungoverned = _identities(source, document, profiles, speller)
+    file = str(path) if path else None
+    return Policy(file, digest, profiles, spelled, deciders, proxies, links, selectors, ungoverned)
+
+
+def _identities(
+    source: schema.PolicyFile, document: Document, profiles: Collection[str], speller: Speller
+) -> tuple[tuple[Selector, ...], Ungoverned]:
+    named: dict[tuple[str | int, ...], str] = {("ungoverned",): source.ungoverned.profile}
+    named |= {("agents", index): each.profile for index, each in enumerate(source.agents)}
+    for where, name in named.items():
+        if name not in profiles:
+            cause = f"unknown profile {name!r}; {suggest(name, profiles)}"
+            raise document.error(cause, *where, "profile")
+    if len(source.agents) + len(source.ungoverned.ignore) > _MAX_MATCHES:
+        raise document.error(f"over the limit of {_MAX_MATCHES} selectors and ignores", "agents")
+    selectors = (
+        each.model_copy(update={"match": speller.match(each.match, restrictive=True)})
+        for each in source.agents
     )
+    ignore = tuple(speller.match(each, restrictive=False) for each in source.ungoverned.ignore)
+    return tuple(selectors), source.ungoverned.model_copy(update={"ignore": ignore})
 
 
 def _read(path: Path) -> Document:

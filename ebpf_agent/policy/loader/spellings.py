@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ebpf_agent.abi import Action, Callers
 from ebpf_agent.policy import globs
 from ebpf_agent.policy.globs import Base, Glob, Names, Parts
+from ebpf_agent.policy.identity_schema import Match
 from ebpf_agent.policy.loader.mounts import Mounts
 from ebpf_agent.policy.model import Rule
 
@@ -43,6 +44,11 @@ class Speller:
             paths=self._spell(rule.paths, restrictive),
             programs=self._spell(rule.programs, restrictive and rule.callers is Callers.LISTED),
         )
+
+    def match(self, match: Match, *, restrictive: bool) -> Match:
+        if not match.program:
+            return match
+        return match.model_copy(update={"program": self._spell(match.program, restrictive)})
 
     def real(self, glob: Glob) -> set[Parts]:
         """Return a pattern for each home that it may mean, with no link in its literal prefix."""
