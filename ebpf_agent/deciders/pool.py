@@ -5,44 +5,52 @@ import hashlib
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ebpf_agent.audit.redact import redact
-from ebpf_agent.deciders.agentguard import AgentguardClient
+from ebpf_agent.deciders.dispatch import Dispatcher, may_take
+from ebpf_agent.deciders.files import decider_files
+from ebpf_agent.deciders.kinds import make_client
 from ebpf_agent.deciders.question import Answer, DeciderError, Question
+from ebpf_agent.errors import Error, InputError
+from ebpf_agent.policy.decider_schema import HUMAN, Decider
 
-if TYPE_CHECKING:
-    from ebpf_agent.policy.decider_schema import Decider
+__all__ = ["Deciders", "Surroundings", "decider_files"]
 
-MAX_IN_FLIGHT = 1024
-MAX_IN_FLIGHT_PER_INSTANCE = 128
-MAX_CACHED = 4096
+MAX_WAITING = 4096
+MAX_WAITING_PER_PARTY = 256
+MAX_KEPT = 4096  # cached answers, and as many unclaimed ones
+UNCLAIMED_SECONDS = 600
 MAX_REASON = 1024  # characters
-
-
-class Client(Protocol):
-    """One kind of decider. It is given redacted questions and keeps to its own timeout."""
-
-    async def ask(self, question: Question) -> Answer: ...
-
-    async def close(self) -> None: ...
-
-
-_KINDS: dict[str, Callable[[str, float], Client]] = {"agentguard": AgentguardClient}
 
 
 class Surroundings(NamedTuple):
     """What outlasts a policy."""
 
-    ask_person: Callable[[Question, "Decider"], Awaitable[Answer]]
+    ask_person: Callable[[Question, Decider], Awaitable[Answer]]
     ask_gateway: Callable[[str, Question], Awaitable[Answer]]
     count_answer: Callable[[str, str, float], None]
 
 
 class _Key(NamedTuple):
     decider: str
-    instance: str
-    digest: bytes  # of the whole unredacted question, so that the cache holds no secret
+    digest: bytes  # of the whole unredacted question, so that nothing kept holds a secret
+
+
+class _Kept(NamedTuple):
+    answer: Answer
+    until: float
+
+
+@dataclass(slots=True)
+class _Request:
+    task: asyncio.Task[Answer | DeciderError]
+    waiters: int = 0
+
+
+class _RefusedError(DeciderError):
+    """The decider was not even asked."""
 
 
 class Deciders:
@@ -50,76 +58,160 @@ class Deciders:
 
     def __init__(
         self,
-        configs: Mapping[str, "Decider"],
-        surroundings: Surroundings | None = None,
+        configs: Mapping[str, Decider],
+        surroundings: Surroundings,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._configs = configs
-        self._clock = clock
-        self._clients: dict[str, Client] = {}
-        self._cache: OrderedDict[_Key, tuple[float, Answer]] = OrderedDict()
-        self._in_flight: dict[_Key, asyncio.Task[Answer]] = {}
+        self._configs = {"human": HUMAN, **configs}
+        self._surroundings, self._clock = surroundings, clock
+        self._dispatchers: dict[str, Dispatcher] = {}
+        self._preparing = asyncio.Lock()
+        self._cached: OrderedDict[_Key, _Kept] = OrderedDict()
+        self._unclaimed: OrderedDict[_Key, _Kept] = OrderedDict()
+        self._requests: dict[_Key, _Request] = {}
         self._load: Counter[str] = Counter()
         self._closed = False
 
+    async def prepare(self) -> None:
+        """Imports, reads files and starts commands. After an `InputError` it is closed."""
+        for name, config in self._configs.items():
+            try:
+                if config.kind not in ("human", "assembly"):
+                    await self._prepare(name)
+            except InputError as error:
+                await self.close()
+                raise InputError(f"The decider {name} can't be used. {error}") from error
+
     async def ask(self, name: str, question: Question) -> Answer:
-        """Raises `DeciderError` on a timeout, outage or overload, none of which is cached."""
-        key = _Key(name, question.instance, hashlib.sha256(ascii(question).encode()).digest())
-        if (cached := self._cache.get(key)) and self._clock() < cached[0]:
-            return cached[1]
-        request = self._in_flight.get(key) or self._start(key, question)
-        # Others may be waiting for the same request, so a cancelled caller must not end it.
-        return await asyncio.shield(request)
+        """Raises `DeciderError` on a timeout, outage or overload, unless `on_error` says else."""
+        if self._closed or not (config := self._configs.get(name)):
+            raise _no_answer(name, "it is not in the present policy")
+        if config.kind == "human":
+            return await self._ask_person(question, config)
+        try:
+            answer = await self._ask_machine(name, question)
+        except DeciderError as error:
+            if config.on_error == "deny":
+                return Answer(False, str(error))
+            # Otherwise an agent could get round a decider by flooding it.
+            if config.on_error != "human" or isinstance(error, _RefusedError):
+                raise
+        else:
+            if not answer.needs_person:
+                return answer
+        person = self._configs["human"] if self._configs["human"].kind == "human" else HUMAN
+        return await self._ask_person(question, person)
 
     async def close(self) -> None:
-        """Lets the questions in flight finish, then disconnects."""
+        """Lets the questions that are waited for finish, then disconnects."""
         self._closed = True
-        if self._in_flight:
-            await asyncio.wait(self._in_flight.values())
-        while self._clients:
-            await self._clients.popitem()[1].close()
+        for request in self._requests.values():
+            self._abandon(request)
+        while self._requests:
+            await asyncio.wait([request.task for request in self._requests.values()])
+        async with self._preparing:
+            while self._dispatchers:
+                await self._dispatchers.popitem()[1].close()
 
-    def _start(self, key: _Key, question: Question) -> asyncio.Task[Answer]:
-        if self._closed or key.decider not in self._configs:
-            raise _no_answer(key, "it is not in the present policy")
-        if self._load[key.instance] >= MAX_IN_FLIGHT_PER_INSTANCE:
-            raise _no_answer(key, f"this agent has {MAX_IN_FLIGHT_PER_INSTANCE} questions waiting")
-        if len(self._in_flight) >= MAX_IN_FLIGHT:
-            raise _no_answer(key, f"{MAX_IN_FLIGHT} questions are waiting")
-        self._load[key.instance] += 1
-        request = self._in_flight[key] = asyncio.create_task(self._request(key, question))
+    async def _prepare(self, name: str) -> Dispatcher:
+        async with self._preparing:
+            if name not in self._dispatchers:
+                client = await asyncio.to_thread(make_client, self._configs[name])
+                await client.start()
+                self._dispatchers[name] = Dispatcher(client, self._configs[name])
+            return self._dispatchers[name]
+
+    async def _ask_person(self, question: Question, config: Decider) -> Answer:
+        return replace(await self._surroundings.ask_person(question, config), lifetime=0)
+
+    async def _ask_machine(self, name: str, question: Question) -> Answer:
+        key = _Key(name, hashlib.sha256(ascii(question).encode()).digest())
+        while True:
+            unclaimed = self._unclaimed.pop(key, None)
+            if (cached := self._cached.get(key)) and (left := cached.until - self._clock()) > 0:
+                return replace(cached.answer, lifetime=left)
+            if unclaimed and self._clock() < unclaimed.until:
+                return unclaimed.answer
+            answer = await self._join(self._requests.get(key) or self._start(key, question))
+            is_first = self._unclaimed.pop(key, None)
+            if not answer.approval:
+                return replace(answer, lifetime=self._configs[name].cache)
+            if is_first or not answer.allowed:  # an approval is for one use
+                return answer
+
+    async def _join(self, request: _Request) -> Answer:
+        request.waiters += 1
+        try:
+            # Others, or a retry, may want the answer, so a cancelled caller must not end it.
+            outcome = await asyncio.shield(request.task)
+        finally:
+            request.waiters -= 1
+            self._abandon(request)
+        if isinstance(outcome, DeciderError):
+            raise outcome
+        return outcome
+
+    def _abandon(self, request: _Request) -> None:
+        if self._closed and not request.waiters:
+            request.task.cancel()
+
+    def _start(self, key: _Key, question: Question) -> _Request:
+        party = _party(question)
+        if self._load[party] >= MAX_WAITING_PER_PARTY:
+            cause = f"this agent has {MAX_WAITING_PER_PARTY} questions waiting"
+            raise _no_answer(key.decider, cause, _RefusedError)
+        if not may_take(self._load[party], MAX_WAITING - len(self._requests)):
+            cause = f"{len(self._requests)} questions are waiting, and this agent has its share"
+            raise _no_answer(key.decider, cause, _RefusedError)
+
+        def finish(_: object) -> None:
+            del self._requests[key]
+            self._load[party] -= 1
+            if not self._load[party]:
+                del self._load[party]
+
+        self._load[party] += 1
+        request = self._requests[key] = _Request(asyncio.create_task(self._request(key, question)))
+        request.task.add_done_callback(finish)
         return request
 
-    async def _request(self, key: _Key, question: Question) -> Answer:
+    async def _request(self, key: _Key, question: Question) -> Answer | DeciderError:
+        """Returns its error, since nobody may be left to catch it."""
+        name, started = key.decider, self._clock()
         try:
-            answer = await self._client(key.decider).ask(question.redacted())
-        except DeciderError as error:
-            raise _no_answer(key, str(error)) from error
-        finally:
-            del self._in_flight[key]
-            self._load[key.instance] -= 1
-            if not self._load[key.instance]:
-                del self._load[key.instance]
-        answer = Answer(answer.allowed, _recordable(answer.reason))
-        self._remember(key, answer)
+            answer = await self._send(name, question.redacted())
+        except Error as error:
+            self._surroundings.count_answer(name, "error", self._clock() - started)
+            return _no_answer(name, str(error))
+        now = self._clock()
+        self._surroundings.count_answer(name, "allow" if answer.allowed else "deny", now - started)
+        answer = replace(answer, reason=_recordable(answer.reason), lifetime=0)
+        _keep(self._unclaimed, key, _Kept(answer, now + UNCLAIMED_SECONDS))
+        if (lifetime := self._configs[name].cache) and not answer.approval:
+            _keep(self._cached, key, _Kept(answer, now + lifetime))
         return answer
 
-    def _client(self, name: str) -> Client:
-        if name not in self._clients:
-            config = self._configs[name]
-            self._clients[name] = _KINDS[config.kind](config.address, config.timeout)
-        return self._clients[name]
-
-    def _remember(self, key: _Key, answer: Answer) -> None:
-        if lifetime := self._configs[key.decider].cache:
-            self._cache[key] = (self._clock() + lifetime, answer)
-            self._cache.move_to_end(key)
-            if len(self._cache) > MAX_CACHED:
-                self._cache.popitem(last=False)
+    async def _send(self, name: str, question: Question) -> Answer:
+        if self._configs[name].kind == "assembly":
+            return await self._surroundings.ask_gateway(name, question)
+        dispatcher = self._dispatchers.get(name) or await self._prepare(name)
+        return await dispatcher.ask(_party(question), question)
 
 
-def _no_answer(key: _Key, cause: str) -> DeciderError:
-    return DeciderError(f"The decider {key.decider} gave no answer: {_recordable(cause)}.")
+def _party(question: Question) -> str:
+    """Who is held to one share: an instance, or all the sub-agents of one agent together."""
+    return f"{question.lineage[0]}/" if len(question.lineage) > 1 else question.instance
+
+
+def _keep(answers: OrderedDict[_Key, _Kept], key: _Key, kept: _Kept) -> None:
+    answers[key] = kept
+    answers.move_to_end(key)
+    if len(answers) > MAX_KEPT:
+        answers.popitem(last=False)
+
+
+def _no_answer(name: str, cause: str, kind: type[DeciderError] = DeciderError) -> DeciderError:
+    return kind(f"The decider {name} gave no answer: {_recordable(cause).strip().rstrip('.')}.")
 
 
 def _recordable(reason: str) -> str:

@@ -47,6 +47,7 @@ class Answer:
     approval: str = ""  # the ID of the approval that gave it, here or at a gateway
     approver: str = ""
     lifetime: float = 0  # seconds for which it holds for an equal question
+    needs_person: bool = False  # neither yes nor no; `Deciders.ask` never returns it
 
 
 class DeciderError(Error):
