@@ -4,11 +4,14 @@ import asyncio
 import html
 import logging
 from collections import Counter
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from ebpf_agent.cli.output import printable
+from ebpf_agent.deciders import files
 from ebpf_agent.deciders.approvals_view import Approval
-from ebpf_agent.deciders.question import DeciderError
+from ebpf_agent.deciders.client import TransientError
+from ebpf_agent.errors import Error
 
 if TYPE_CHECKING:
     from ebpf_agent.policy.decider_schema import Decider
@@ -17,6 +20,7 @@ WINDOW = 60  # seconds
 MAX_PER_AGENT = 10  # in any window
 MAX_PER_WEBHOOK = 120  # likewise
 TIMEOUT = 10  # seconds
+RETRY_PAUSES = 2, 10  # seconds
 MAX_TEXT = 1000  # characters of the operation in `text`
 
 _LEFT_OUT = "held", "expires", "approver", "reusable", "may_decide"
@@ -40,7 +44,7 @@ class Notifier:
         self._recent.update([agent, url])
         asyncio.get_running_loop().call_later(WINDOW, self._age, agent, url)
         message = _message(approval, self._node, self._skipped.pop(url, 0))
-        task = asyncio.create_task(_send(config, message))
+        task = asyncio.create_task(_send(url, config, message))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -73,18 +77,46 @@ def _code(text: str) -> str:
     return f"`{inert}`{cut}"
 
 
-async def _send(config: "Decider", message: dict[str, object]) -> None:
+async def _send(url: str, config: "Decider", message: dict[str, object]) -> None:
+    for pause in (*RETRY_PAUSES, None):
+        try:
+            await _post(url, config, message)
+            return
+        except Error as error:
+            if pause is None or not isinstance(error, TransientError):
+                log.warning("the webhook was not told of request %s: %s", message["id"], error)
+                return
+            await asyncio.sleep(pause)
+
+
+async def _post(url: str, config: "Decider", message: dict[str, object]) -> None:
+    """No error quotes the URL, whose path is often the webhook's secret."""
+    options = await asyncio.to_thread(_prepare, config)
     import aiohttp
 
     try:
-        timeout = aiohttp.ClientTimeout(TIMEOUT)
-        async with aiohttp.request(
-            "POST", config.notify or "", json=message, allow_redirects=False, timeout=timeout
-        ) as response:
-            if response.status >= 300:
-                raise DeciderError(f"status {response.status}")
-    except (DeciderError, aiohttp.ClientError, TimeoutError) as error:
-        # Not the URL, which is often the webhook's secret.
-        log.warning(
-            "the webhook was not told of request %s: %s", message["id"], type(error).__name__
-        )
+        async with (
+            asyncio.timeout(TIMEOUT),
+            aiohttp.ClientSession() as session,
+            session.post(url, json=message, allow_redirects=False, **options) as response,
+        ):
+            status = response.status
+    except aiohttp.ClientConnectorError as error:
+        raise TransientError(str(error)) from None  # It names only the host and port.
+    except TimeoutError:
+        raise Error(f"it did not reply within {TIMEOUT}s") from None
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        raise Error(f"the call failed with {type(error).__name__}") from None
+    if status >= 300:
+        kind = TransientError if status >= 500 or status == 429 else Error
+        raise kind(f"it replied with status {status}")
+
+
+def _prepare(config: "Decider") -> dict[str, Any]:
+    """Does all that would stall the event loop, and returns the options of the request."""
+    import_module("aiohttp")
+    return {
+        "headers": files.Token(config.token_file).headers(),
+        "ssl": files.tls_context(config.tls) if config.tls else True,
+        "server_hostname": config.tls.server_name if config.tls else None,
+    }

@@ -1,13 +1,16 @@
 """The webhook, against a server on loopback."""
 
 import asyncio
+import ssl
 from contextlib import asynccontextmanager
 
 import pytest
+import trustme
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from ebpf_agent.deciders import notify
+from ebpf_agent.policy.decider_schema import Tls
 from tests.people import ROOT, SECRET, Desk, human
 
 
@@ -51,8 +54,10 @@ def test_a_new_request_is_announced_once_and_harmlessly():
     assert f"`ebpf-agent approve {request.id}`" in message["text"]
 
 
-@pytest.mark.parametrize("status", [None, 307, 404])
-def test_a_slow_or_failing_webhook_changes_nothing(status, caplog):
+@pytest.mark.parametrize("status", [None, 307, 404, 503])
+def test_a_slow_or_failing_webhook_changes_nothing(status, caplog, monkeypatch):
+    monkeypatch.setattr(notify, "RETRY_PAUSES", (0, 0))
+
     async def scenario():
         async with webhook(status) as (desk, url, received):
             held = await desk.ask(human(notify=url))
@@ -60,10 +65,37 @@ def test_a_slow_or_failing_webhook_changes_nothing(status, caplog):
             while status and not caplog.text:
                 await asyncio.sleep(0.01)
             desk.approvals.approve(desk.listed()[0].id, ROOT)
-            assert (await held).allowed and received.empty()
+            assert (await held).allowed
+            assert received.qsize() == (2 if status == 503 else 0)
 
     asyncio.run(scenario())
     assert ("the webhook was not told" in caplog.text) == bool(status)
+    assert "t0ps3cret" not in caplog.text
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_mutual_tls_and_a_token(tmp_path, trusted, caplog, monkeypatch):
+    monkeypatch.setattr(notify, "RETRY_PAUSES", ())
+    authority = trustme.CA()
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.verify_mode = ssl.CERT_REQUIRED
+    authority.configure_trust(context)
+    authority.issue_cert("chat.example.com").configure_cert(context)
+    ca, own, token = (str(tmp_path / name) for name in ("ca", "own", "token"))
+    (authority if trusted else trustme.CA()).cert_pem.write_to_path(ca)
+    authority.issue_cert("n1").private_key_and_cert_chain_pem.write_to_path(own)
+    (tmp_path / "token").write_bytes(b"not-a-real-token\r\n")
+    tls = Tls(ca_file=ca, cert_file=own, key_file=own, server_name="chat.example.com")
+
+    async def scenario():
+        async with webhook(ssl=context) as (desk, url, received):
+            await desk.ask(human(notify=url).model_copy(update={"tls": tls, "token_file": token}))
+            while received.empty() and "not told" not in caplog.text:
+                await asyncio.sleep(0.01)
+            return None if received.empty() else received.get_nowait()[0]["Authorization"]
+
+    assert asyncio.run(scenario()) == ("Bearer not-a-real-token" if trusted else None)
+    assert ("CERTIFICATE_VERIFY_FAILED" in caplog.text) != trusted
     assert "t0ps3cret" not in caplog.text
 
 
