@@ -9,7 +9,10 @@ _KINDS: dict[str, type[Error]] = {
     "FAILED_PRECONDITION": Error,
 }
 
-INSIDE_AGENT = "a process inside an agent may only use `ebpf-agent run`; do this outside the agent"
+INSIDE_AGENT = (
+    "a process inside an agent may only use `ebpf-agent run`, `why` and `report`; "
+    "do this outside the agent"
+)
 INTERNAL = "the daemon failed at this request; its log has the details"
 HUNG_UP = "the daemon closed the connection; see its log, and check it with `ebpf-agent status`"
 

@@ -5,8 +5,8 @@ import logging
 import os
 import socket
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 from ebpf_agent.api import peers
@@ -14,10 +14,14 @@ from ebpf_agent.api.backend import Caller
 from ebpf_agent.api.dial import UnavailableError, dial
 from ebpf_agent.errors import Error
 
-Handler = Callable[[socket.socket, Caller], Awaitable[None]]
+# What a handler may leave to be done on a connection that lasts as long as an agent does. These
+# are counted apart, so that running agents don't use up the connections that start new ones.
+Stay = Callable[[], Awaitable[None]]
+Handler = Callable[[socket.socket, Caller], Awaitable[Stay | None]]
 
 CONNECTIONS_PER_USER = 64
 CONNECTIONS_FOR_ROOT = 512
+STAYS_PER_USER = 1024
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +60,7 @@ class _Acceptor:
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
         self._open = Counter[int]()  # connections, by uid
+        self._staying = Counter[int]()
 
     async def run(self, listener: socket.socket) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -75,14 +80,24 @@ class _Acceptor:
         with connection, suppress(OSError):
             caller = peers.identify(connection)
             limit = CONNECTIONS_PER_USER if caller.uid else CONNECTIONS_FOR_ROOT
-            self._open[caller.uid] += 1
             try:
-                if self._open[caller.uid] <= limit:
-                    await self._handler(connection, caller)
+                with _counted(self._open, caller.uid) as held:
+                    stay = await self._handler(connection, caller) if held <= limit else None
+                with _counted(self._staying, caller.uid) as held:
+                    if stay and held <= STAYS_PER_USER:
+                        await stay()
             except OSError:
                 raise
             except Exception:
                 log.exception("serving process %d failed", caller.pid)
             finally:
-                self._open -= Counter([caller.uid])
                 os.close(caller.pidfd)
+
+
+@contextmanager
+def _counted(counter: Counter[int], uid: int) -> Iterator[int]:
+    counter[uid] += 1
+    try:
+        yield counter[uid]
+    finally:
+        counter -= Counter([uid])

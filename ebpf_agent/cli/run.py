@@ -11,10 +11,15 @@ import click
 from ebpf_agent.api.enrol_client import enrol
 from ebpf_agent.cli.options import agent_options
 from ebpf_agent.cli.output import complain
+from ebpf_agent.cli.run_audit import Audit
+from ebpf_agent.cli.stderr import SharedStderr
 from ebpf_agent.cli.supervisor import supervise
+from ebpf_agent.cli.watcher import Watcher
 from ebpf_agent.durations import parse_duration
 from ebpf_agent.errors import Error
+from ebpf_agent.explain.wording import VIOLATIONS
 
+VIOLATED = 123
 # As env(1) and timeout(1) have them.
 TIMED_OUT = 124
 FAILED = 125
@@ -39,17 +44,32 @@ class _Run(click.Command):
     metavar="DURATION",
     help="Kill the agent and all that it started after this long, like 90s or 2h.",
 )
+@click.option("--quiet", "-q", is_flag=True, help="Don't print refusals, or waits for a person.")
+@click.option("--report", metavar="FILE", help="Afterwards, write a page about the run.")
+@click.option(
+    "--fail-on",
+    type=click.Choice(VIOLATIONS, case_sensitive=False),
+    help="Exit 123 if an operation got this verdict, or a stricter one.",
+)
 @click.argument("command", nargs=-1, required=True, metavar="-- CMD...")
 @click.pass_context
 def run(
-    context: click.Context, /, command: tuple[str, ...], timeout: float | None, **agent: Any
+    context: click.Context,
+    /,
+    command: tuple[str, ...],
+    timeout: float | None,
+    quiet: bool,
+    report: str | None,
+    fail_on: str | None,
+    **agent: Any,
 ) -> None:
     """Run a command as an agent, governed from its first instruction.
 
-    Exits with the command's status, or 128+N if signal N ended it. Otherwise 124 means that it
-    timed out, 125 that it could not be governed and so was not run, 126 that it could not be
-    executed, and 127 that it was not found.
+    Exits with the command's status, or 128+N if signal N ended it. Otherwise 123 is for --fail-on,
+    124 means that it timed out, 125 that it could not be governed and so was not run or that
+    --report or --fail-on failed, 126 that it could not be executed, and 127 that it was not found.
     """
+    stderr = SharedStderr()
     program = _find(command[0])
     if program is None:
         complain(f"{command[0]}: command not found")
@@ -58,19 +78,28 @@ def run(
 
     def become_agent() -> int:
         try:
-            enrol(timeout=timeout, **agent)
+            watcher.introduce(enrol(timeout=timeout, **agent)["instance"])
         except Error as error:
             complain(str(error))
             return FAILED
         return _execute(program, command, environment)
 
     try:
-        status = supervise(become_agent, timeout, on_crash=FAILED)
-    except TimeoutError:
-        complain(f"{agent['id']} timed out after {timeout:g} s and was killed")
-        status = TIMED_OUT
+        audit = Audit(report, fail_on, stderr)
+        watcher = Watcher(stderr, quiet)
+        try:
+            status = supervise(become_agent, watcher.start, timeout, on_crash=FAILED)
+        except TimeoutError:
+            stderr.say(f"{agent['id']} timed out after {timeout:g} s and was killed")
+            status = TIMED_OUT
+        watcher.finish()
+        if watcher.instance and not audit.passes(watcher.instance):
+            status = VIOLATED
+    except Error as error:
+        stderr.say(str(error))
+        status = FAILED
     except OSError as error:
-        complain(f"can't start a process: {error.strerror}")
+        stderr.say(f"can't start a process: {error.strerror}")
         status = FAILED
     context.exit(status)
 
@@ -113,6 +142,6 @@ def _execute(program: str, command: tuple[str, ...], environment: dict[bytes, by
     except OSError as error:
         message = f"can't execute {program}: {error.strerror}"
         if error.errno == errno.EACCES and os.access(program, os.X_OK) and Path(program).is_file():
-            message += "; if a rule refused it, `ebpf-agent events --verdict deny` shows which"
+            message += "; if a rule refused it, `ebpf-agent why` shows which"
         complain(message)
         return NOT_FOUND if error.errno == errno.ENOENT else NOT_EXECUTABLE

@@ -14,8 +14,12 @@ _CAUGHT = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _KILLED = 128 + signal.SIGKILL
 
 
-def supervise(start: Callable[[], int], timeout: float | None, on_crash: int) -> int:
+def supervise(
+    start: Callable[[], int], forked: Callable[[], None], timeout: float | None, on_crash: int
+) -> int:
     """Calls `start` in a child, to exec or return a status. Returns that as a shell would.
+
+    `forked` is called in the parent, once the child exists and with all signals blocked.
 
     Raises TimeoutError if the child was killed for running too long. Signals stay blocked
     afterwards, so that a late one can't replace the status.
@@ -35,6 +39,7 @@ def supervise(start: Callable[[], int], timeout: float | None, on_crash: int) ->
             sys.excepthook(type(error), error, error.__traceback__)
         finally:
             os._exit(on_crash)
+    forked()
     if timeout:
         signal.setitimer(signal.ITIMER_REAL, min(timeout + GRACE, 2**31))  # wakes _wait
     status = _wait(child, deadline + GRACE)

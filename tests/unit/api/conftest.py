@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ebpf_agent import paths
@@ -33,6 +34,14 @@ class MemoryBackend:
     def is_agent(self, caller):
         return caller.pid in self.agent_pids
 
+    def agent_of(self, caller):
+        """The agent that was last made of the caller, or else of its nearest ancestor."""
+        process = psutil.Process(caller.pid)
+        for pid in (each.pid for each in (process, *process.parents())):
+            if found := [agent for _, agent in self.running if agent.pids == [pid]]:
+                return found[-1]
+        return None
+
     def status(self):
         return self.state
 
@@ -40,15 +49,18 @@ class MemoryBackend:
         return [agent for uid, agent in self.running if owner in (None, uid)]
 
     def enrol(self, caller, request):
-        return self.register(caller, caller.pid, request)
+        parent = self.agent_of(caller)
+        agent = self.register(caller, caller.pid, request, under=parent)
+        self.act(agent, op="start", target=request.profile)
+        return agent
 
-    def register(self, caller, pid, request):
+    def register(self, caller, pid, request, under=None):
         if self.failure:
             raise self.failure
         if request.profile != "baseline":
             raise InputError(f"there is no profile {request.profile!r}")
         self.requests.append((pid, request))
-        return self.add(request.id, caller.uid, pids=[pid], workspace=request.workspace)
+        return self.add(request.id, caller.uid, under, pids=[pid], workspace=request.workspace)
 
     async def kill(self, name, caller):
         found = [agent for agent in self.agents(caller.uid or None) if agent.id == name]
@@ -94,6 +106,29 @@ class MemoryBackend:
         usual = {"time": time.time_ns(), "node": "n1", "op": "read", "agent": "lead", "owner": 0}
         self.unflushed.append(Event(**usual | {"lineage": ("lead",)} | fields))
 
+    def act(self, agent, **fields):
+        """Like `happen`, for an agent that `add` returned."""
+        known = {each.instance: (owner, each) for owner, each in self.running}
+        ancestors, above = [], agent
+        while above.parent_instance:
+            above = known[above.parent_instance][1]
+            ancestors.insert(0, above.instance)
+        self.happen(
+            agent=agent.id,
+            instance=agent.instance,
+            lineage=tuple(agent.lineage),
+            ancestors=tuple(ancestors),
+            owner=known[agent.instance][0],
+            **fields,
+        )
+
+    def refuse(self, agent, target="/srv/key", **fields):
+        usual = {"verdict": "deny", "rule": "no-keys", "reason": "Not for agents."}
+        self.act(agent, target=target, **usual | fields)
+
+    def flush_soon(self):
+        self.loop.call_soon_threadsafe(self.flush)
+
 
 @pytest.fixture
 def run_dir(monkeypatch):
@@ -112,26 +147,31 @@ def daemon(run_dir, tmp_path, monkeypatch):
     backend.uid = 0
     identify = peers.identify
     monkeypatch.setattr(peers, "identify", lambda peer: replace(identify(peer), uid=backend.uid))
-    ready, stop = threading.Event(), asyncio.Event()
 
-    async def serve():
-        backend.loop = asyncio.get_running_loop()
+    async def serve(ready, stop):
+        backend.loop, backend._appended = asyncio.get_running_loop(), asyncio.Event()
         with closing(Store(tmp_path / "events.db")) as backend.store:
             async with server.serve(backend, run_dir):
                 ready.set()
                 await stop.wait()
 
-    def shut_down():
-        if thread.is_alive():
-            backend.loop.call_soon_threadsafe(stop.set)
-            thread.join()
+    def start_up():
+        ready, stop = threading.Event(), asyncio.Event()
+        thread = threading.Thread(target=lambda: asyncio.run(serve(ready, stop)), daemon=True)
 
-    backend.shut_down = shut_down
-    thread = threading.Thread(target=lambda: asyncio.run(serve()), daemon=True)
-    thread.start()
-    assert ready.wait(60)
+        def shut_down():
+            if thread.is_alive():
+                backend.loop.call_soon_threadsafe(stop.set)
+                thread.join()
+
+        backend.shut_down = shut_down
+        thread.start()
+        assert ready.wait(60)
+
+    backend.start_up = start_up
+    start_up()
     yield backend
-    shut_down()
+    backend.shut_down()
 
 
 class Command:

@@ -1,0 +1,106 @@
+"""Answers `why`."""
+
+import asyncio
+import json
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ebpf_agent.api import feed
+from ebpf_agent.api.backend import Backend
+from ebpf_agent.api.scope import Scope, latest, unknown
+from ebpf_agent.audit.store import Filter
+from ebpf_agent.errors import Error, NotFoundError
+from ebpf_agent.explain import exceptions
+from ebpf_agent.explain.processes import Tree
+from ebpf_agent.explain.wording import OPERATIONS, VIOLATIONS, Event, is_violation
+from ebpf_agent.policy.compiler import Compiled, compile_policy
+from ebpf_agent.policy.loader import Policy, load
+
+_MAX_CALLERS = 32
+
+
+@dataclass(frozen=True)
+class Why:
+    event: int | None = None
+    agent: str | None = None
+
+
+async def explain(backend: Backend, scope: Scope, request: Why) -> dict[str, object]:
+    event = await _find(backend, await scope.narrowed(request.agent), request)
+    tree, layers = await _history(backend, event)
+    process = tree.add(event) if event["op"] in OPERATIONS else None
+    commands = [each.command for each in process.ancestry()] if process else []
+    answer: dict[str, object] = {
+        "event": event,
+        "command": commands[0] if commands else None,
+        "started_by": commands[1 : 1 + _MAX_CALLERS],
+        "exception": [],
+        "no_exception": None,
+    }
+    if is_violation(event):
+        try:
+            exceptions.check_possible(event)
+            policy, compiled = await _policy_in_force(backend)
+            edits = await asyncio.to_thread(exceptions.edits, event, layers, policy, compiled)
+            answer["exception"] = [edit._asdict() for edit in edits]
+        except exceptions.NoExceptionError as error:
+            answer["no_exception"] = str(error)
+    scope.confirm()
+    return answer
+
+
+async def _find(backend: Backend, visible: Filter, request: Why) -> Event:
+    if request.event is not None:
+        if event := await latest(backend, replace(visible, id=request.event)):
+            return event
+        raise NotFoundError(f"the log has no event {request.event} of an agent of yours")
+    if event := await latest(backend, replace(visible, ops=OPERATIONS, verdicts=VIOLATIONS)):
+        return event
+    if request.agent and not await latest(backend, visible):
+        raise unknown(request.agent)
+    raise NotFoundError(f"{request.agent or 'your agents'}: nothing has been refused or flagged")
+
+
+async def _history(backend: Backend, event: Event) -> tuple[Tree, list[Any]]:
+    """The instance's processes and layers, as they were just before the event."""
+    tree, layers = Tree(), list[Any]()
+    if not event["instance"]:
+        return tree, layers
+    wanted = Filter(agent=event["instance"], ops=["exec", "start", "bind"])
+    async for lines in feed.batches(backend, wanted, 0, follow=False):
+        for earlier in map(json.loads, lines):
+            if earlier["id"] >= event["id"]:
+                return tree, layers
+            if earlier["instance"] == event["instance"]:
+                tree.add(earlier)
+                layers = earlier.get("layers", layers)
+    return tree, layers
+
+
+async def _policy_in_force(backend: Backend) -> tuple[Policy, Compiled]:
+    status = backend.status()
+    loaded = None
+    if not status.policy_error:
+        loaded = await asyncio.to_thread(_load, status.policy_file, status.policy)
+    if not loaded:
+        raise exceptions.NoExceptionError(
+            "The policy file is not the policy in force. Run `ebpf-agent policy reload` first."
+        )
+    return loaded
+
+
+def _load(file: str | None, digest: str) -> tuple[Policy, Compiled] | None:
+    try:
+        # A comment moves the rules to other lines, and leaves the digest as it is.
+        loaded = _compile(file, digest, Path(file).stat().st_ctime_ns if file else 0)
+    except (Error, OSError):
+        return None
+    return loaded if loaded[0].digest == digest else None
+
+
+@lru_cache(maxsize=1)
+def _compile(file: str | None, *_version: object) -> tuple[Policy, Compiled]:
+    policy = load(Path(file) if file else None)
+    return policy, compile_policy(policy, {name: n for n, name in enumerate(policy.profiles)})

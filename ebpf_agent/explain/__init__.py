@@ -1,0 +1,1 @@
+"""Turns events into what a person reads: explanations, exceptions and the report. No I/O."""

@@ -1,0 +1,45 @@
+"""Finds the command that a model asked for inside the wrappers that agents put round it."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash"}
+_SANDBOXES = {"bwrap", "codex-linux-sandbox"}
+_SCRIPT_OPTIONS = re.compile(r"(-[eilux]++ )*+-[eilux]*+c[eilux]*+( -[eilux]++)*+")
+_QUOTED = r"""((?:'[^']*+'|"(?:[^"\\]|\\.)*+"|\\.)++)"""
+
+_CODEX = re.compile(rf"\nexec '[^'\n]*+' -l?c {_QUOTED}\s*+\Z", re.DOTALL)
+_CLAUDE = re.compile(rf" && eval {_QUOTED}", re.DOTALL)
+_GEMINI = re.compile(r"shopt -u promptvars[a-z ]*+;\s*+")
+_GEMINI_BODY = re.compile(r"[{(](.*)[})];?\s?(?:_+code=|exit )", re.DOTALL)
+
+
+def real_command(program: str, args: Sequence[str], name: str) -> str:
+    """A line of shell. `program` is the real path, and `name` what it was called in argument 0."""
+    if _base(name) in _SANDBOXES or "--codex-run-as-process-setup" in args[1:2]:
+        if len(args) > 3 and _is_shell_call(args[-3], args[-3:]):
+            return _peel(args[-1])
+        if "--" in args[:-1]:
+            return shlex.join(args[args.index("--") + 1 :])
+    return _peel(args[-1]) if _is_shell_call(program, args) else shlex.join(args)
+
+
+def _is_shell_call(program: str, args: Sequence[str]) -> bool:
+    """Whether the last argument is a script, and nothing else bears on what is run."""
+    return _base(program) in _SHELLS and bool(_SCRIPT_OPTIONS.fullmatch(" ".join(args[1:-1])))
+
+
+def _peel(script: str) -> str:
+    if start := _GEMINI.match(script):
+        body = _GEMINI_BODY.match(script, start.end())
+        return body[1].strip().removesuffix(";") if body else script[start.end() :]
+    if "shell_snapshots/" in script or "__CODEX_" in script:
+        quoted = _CODEX.search(script)
+    else:
+        quoted = _CLAUDE.search(script) if "shell-snapshots/" in script else None
+    return shlex.split(quoted[1])[0] if quoted else script
+
+
+def _base(path: str) -> str:
+    return path.rpartition("/")[2]
