@@ -98,6 +98,9 @@ class MemoryBackend:
             started=time.time_ns(),
             pids=[7],
             evidence=[],
+            marks=[],
+            profiles=[],
+            registrations=[],
         )
         self.running.append((owner, replace(agent, **fields)))
         return self.running[-1][1]
