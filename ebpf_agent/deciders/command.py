@@ -98,7 +98,8 @@ class _Child(asyncio.SubprocessProtocol):
         if (waiting := self._waiting.get(reply.id)) and not waiting.done():
             waiting.set_result(reply)
             self.has_answered, self.has_babbled = True, False
-            self.owes_since = time.monotonic() if len(self._waiting) > 1 else None
+            is_idle = all(each.done() for each in self._waiting.values())
+            self.owes_since = None if is_idle else time.monotonic()
 
 
 class CommandClient(Client):

@@ -12,7 +12,7 @@ from ebpf_agent.deciders.question import DeciderError
 from ebpf_agent.errors import InputError
 from ebpf_agent.policy.decider_schema import Decider, Tls
 
-MAX_FILE = 4 << 20
+MAX_FILE = 64 << 20
 _TOKEN = re.compile(rb"(?:\xef\xbb\xbf)?\s*([!-~]{1,8000})\s*")
 
 

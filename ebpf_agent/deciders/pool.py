@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
@@ -23,6 +24,8 @@ MAX_WAITING_PER_PARTY = 256
 MAX_KEPT = 4096  # cached answers, and as many unclaimed ones
 UNCLAIMED_SECONDS = 600
 MAX_REASON = 1024  # characters
+
+log = logging.getLogger(__name__)
 
 
 class Surroundings(NamedTuple):
@@ -132,7 +135,11 @@ class Deciders:
                 return replace(cached.answer, lifetime=left)
             if unclaimed and self._clock() < unclaimed.until:
                 return unclaimed.answer
-            answer = await self._join(self._requests.get(key) or self._start(key, question))
+            request = self._requests.get(key) or self._start(key, question)
+            if request.task.done():  # its answer is taken, and it is about to be removed
+                await asyncio.sleep(0)
+                continue
+            answer = await self._join(request)
             is_first = self._unclaimed.pop(key, None)
             if not answer.approval:
                 return replace(answer, lifetime=self._configs[name].cache)
@@ -180,9 +187,12 @@ class Deciders:
         name, started = key.decider, self._clock()
         try:
             answer = await self._send(name, question.redacted())
-        except Error as error:
+        except Exception as error:
             self._surroundings.count_answer(name, "error", self._clock() - started)
-            return _no_answer(name, str(error))
+            if isinstance(error, Error):
+                return _no_answer(name, str(error))
+            log.exception("asking the decider %s failed", name)
+            return _no_answer(name, f"{type(error).__name__}; see the daemon's log")
         now = self._clock()
         self._surroundings.count_answer(name, "allow" if answer.allowed else "deny", now - started)
         answer = replace(answer, reason=_recordable(answer.reason), lifetime=0)

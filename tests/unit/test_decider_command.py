@@ -1,7 +1,9 @@
 import asyncio
 import json
 import os
+import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -119,6 +121,28 @@ async def test_the_environment_is_clean_and_closing_kills_all(tmp_path, monkeypa
     assert environment.keys() - {"PWD", "SHLVL"} == {"PATH", "LANG", "TOKEN_FILE"}
     assert not is_running(pid)
     await until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+FAKE_SDK = """
+from types import SimpleNamespace
+class Atbash:
+    def __init__(self, key): assert key == "the-key"
+    def judge_action(self, action, context):
+        return SimpleNamespace(verdict={"exec ls": "ALLOW", "exec rm": "BLOCK"}[action], reason="")
+"""
+
+
+@in_loop
+async def test_the_documented_bridge_speaks_our_protocol(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/deciders.md").read_text()
+    [bridge] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    for name, text in ("bridge.py", bridge), ("atbash.py", FAKE_SDK), ("key", "the-key\n"):
+        (tmp_path / name).write_text(text)
+    words = [sys.executable, "-S", tmp_path / "bridge.py"]
+    async with child(command=words, token_file=tmp_path / "key") as ask:
+        assert [await ask(args=["ls"]), await ask(args=["rm"])] == [Answer(True), Answer(False)]
+        with pytest.raises(DeciderError, match="the command failed: KeyError"):
+            await ask(args=["other"])
 
 
 @in_loop

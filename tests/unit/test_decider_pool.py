@@ -97,6 +97,25 @@ async def test_a_gateways_approval_is_for_one_use():
 
 
 @in_loop
+async def test_retries_that_come_just_as_the_approval_does():
+    it = Pool()
+    it.gateway_answer = APPROVED
+    (await it.waiting()).cancel()
+    it.may_answer.set()
+    assert await asyncio.gather(it.ask(), it.ask()) == [APPROVED] * 2
+    assert len(it.gateway) == 2
+
+
+@in_loop
+async def test_an_unforeseen_failure_is_no_answer(caplog):
+    it = Pool()
+    it.gateway_answer = KeyError("oops")
+    with pytest.raises(DeciderError, match="KeyError; see the daemon's log"):
+        await it.ask()
+    assert "oops" in caplog.text
+
+
+@in_loop
 async def test_an_answer_that_nobody_waited_for_serves_one_retry():
     it = Pool()
     it.gateway_answer = APPROVED

@@ -49,7 +49,7 @@ async def test_slow_and_down(kind):
             await ask("slow")
         await until(lambda: not server.busy)
     async with asking(kind, address=unused_address(), timeout="300ms") as ask:
-        with pytest.raises(DeciderError, match="can't be reached.*(refused|Connect call failed)"):
+        with pytest.raises(DeciderError, match=r"can't be reached.*(refused|Connect call failed)"):
             await ask()
 
 
@@ -72,7 +72,7 @@ async def test_retries_are_bounded_and_only_for_what_may_pass(kind):
     async with connected(kind, retries=1) as (server, ask):
         server.mishaps = [refusal(kind, transient=each) for each in (True, True, False, True)]
         for requests in 2, 3:
-            with pytest.raises(DeciderError, match="failed with .*Sorry"):
+            with pytest.raises(DeciderError, match=r"failed with .*Sorry"):
                 await ask()
             assert len(server.bodies) == requests
         assert await ask() == YES
@@ -166,6 +166,13 @@ async def test_agentguard_gets_no_batch_whose_entities_matter():
     assert parents == [[{"type": "Agent", "id": "lead"}]] * 5
 
 
+@in_loop
+async def test_an_authzen_batch_has_each_subject_and_resource_once():
+    async with connected("authzen", concurrency=1) as (server, ask):
+        await asyncio.gather(*(ask(f"yes.{n % 3}", args=[str(n)]) for n in range(7)))
+    assert [len(body.get("evaluations", [body])) for body in server.bodies] == [1, 3, 3]
+
+
 @each_kind
 @in_loop
 async def test_a_noisy_agent_leaves_a_quiet_one_its_turn(kind):
@@ -225,9 +232,11 @@ async def test_mutual_tls(kind, pki):
         for address in server.address, f"https://{server.address}":
             async with asking(kind, address=address, tls=good) as ask:
                 assert await ask() == YES
-    async with serving(kind, pem=pki / "server") as server:
-        async with asking(kind, address=server.address, tls=anonymous) as ask:
-            assert await ask() == YES
+    async with (
+        serving(kind, pem=pki / "server") as server,
+        asking(kind, address=server.address, tls=anonymous) as ask,
+    ):
+        assert await ask() == YES
 
 
 @each_kind
