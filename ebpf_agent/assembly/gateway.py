@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ebpf_agent.agents.enrolment import Enroller
 from ebpf_agent.agents.registry import Registry
+from ebpf_agent.assembly import decider
 from ebpf_agent.assembly.door import Door
 from ebpf_agent.assembly.node import Node
 from ebpf_agent.assembly.orders import Orders
@@ -16,6 +17,7 @@ from ebpf_agent.assembly.wards import Wards
 from ebpf_agent.assembly.witness import Witness
 from ebpf_agent.audit.recorder import Recorder
 from ebpf_agent.audit.store import Store
+from ebpf_agent.deciders.question import Answer, DeciderError, Question
 from ebpf_agent.policy.decider_schema import Decider
 
 
@@ -36,22 +38,40 @@ class Gateway:
         """Raises an `Error` if its files can't be used. Connects to nothing yet."""
         self.config = config
         self._host, self._route = host, Route(config)
-        self.node = Node(config, self._route, host.node, host.directory / f"{name}.key")
+        self._node = Node(config, self._route, host.node, host.directory / f"{name}.key")
         bookmark = host.directory / f"{name}.reported"
-        self._reporter = Reporter(self.node, host.store, host.recorder, bookmark)
+        self._reporter = Reporter(self._node, host.store, host.recorder, bookmark)
+        self._asking: set[asyncio.Task[Answer]] = set()
 
     def serves(self, config: Decider) -> bool:
-        """Whether the same registration will do."""
+        """Whether the same connections and the same registration will do."""
         kept = {"address", "org", "team", "tls", "token_file", "relay"}
-        return config.model_dump(include=kept) == self.config.model_dump(include=kept)
+        same = config.model_dump(include=kept) == self.config.model_dump(include=kept)
+        return same and Route(config).certificates == self._route.certificates
+
+    async def ask(self, question: Question) -> Answer:
+        asking = asyncio.create_task(decider.ask(self._node, self.config, question))
+        self._asking.add(asking)
+        try:
+            await asyncio.wait([asking])
+        finally:
+            self._asking.discard(asking)
+            asking.cancel()
+        if asking.cancelled():
+            raise DeciderError("the daemon left the gateway meanwhile")
+        return asking.result()
+
+    def dismiss_questions(self) -> None:
+        for asking in self._asking:
+            asking.cancel()
 
     async def run(self, door: Door | None) -> None:
         host, note, tls = self._host, self._host.recorder.note, self.config.tls
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.node.run())
+            tasks.create_task(self._node.run())
             tasks.create_task(self._reporter.run())
             if door:
-                wards = Wards(host.registry, host.orders, self.node, self._route, note)
+                wards = Wards(host.registry, host.orders, self._node, self._route, note)
                 witness = Witness(host.registry, host.enroller, wards, note)
                 relay = Relay(self._route, witness, lends_certificate=bool(tls and tls.cert_file))
                 tasks.create_task(wards.run())

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from ebpf_agent.assembly import decider
 from ebpf_agent.assembly.door import Door
 from ebpf_agent.assembly.gateway import Gateway, Host
 from ebpf_agent.deciders.question import Answer, DeciderError, Question
@@ -35,6 +34,8 @@ class Gateways:
                 same = kept and kept.serves(config)
                 wanted[name] = kept if kept and same else Gateway(name, config, self._host)
             undo.pop_all()
+        for gateway in set(self._wanted.values()) - set(wanted.values()):
+            gateway.dismiss_questions()
         for name, gateway in wanted.items():
             gateway.config = configs[name]
         self._wanted, self._doors = wanted, self._doors | doors
@@ -43,26 +44,32 @@ class Gateways:
     async def ask(self, name: str, question: Question) -> Answer:
         if not (gateway := self._wanted.get(name)):
             raise DeciderError("it is not in the present policy")
-        return await decider.ask(gateway.node, gateway.config, question)
+        return await gateway.ask(question)
 
     async def run(self) -> None:
-        running: dict[Gateway, asyncio.Task[None]] = {}
         try:
             async with asyncio.TaskGroup() as tasks:
-                while await self._changed.wait():
-                    self._changed.clear()
-                    # The old must deregister, and leave the door, before the new can start.
-                    while gone := running.keys() - self._wanted.values():
-                        (task := running.pop(gone.pop())).cancel()
-                        await asyncio.wait([task])
-                    relays = {gateway.config.relay for gateway in self._wanted.values()}
-                    for relay in self._doors.keys() - relays:
-                        self._doors.pop(relay).close()
-                    for gateway in set(self._wanted.values()) - running.keys():
-                        door = self._doors.get(gateway.config.relay or "")
-                        running[gateway] = tasks.create_task(gateway.run(door))
+                try:
+                    await self._follow_policy(tasks)
+                finally:
+                    self.configure({})
         finally:
-            self._wanted = {}
-            while self._doors:
-                self._doors.popitem()[1].close()
+            self._close_spare_doors()
             await self._host.orders.finish()
+
+    async def _follow_policy(self, tasks: asyncio.TaskGroup) -> None:
+        running: dict[Gateway, asyncio.Task[None]] = {}
+        while await self._changed.wait():
+            self._changed.clear()
+            # The old must deregister, and leave the door, before the new can start.
+            while gone := running.keys() - self._wanted.values():
+                (task := running.pop(gone.pop())).cancel()
+                await asyncio.wait([task])
+            self._close_spare_doors()
+            for gateway in set(self._wanted.values()) - running.keys():
+                door = self._doors.get(gateway.config.relay or "")
+                running[gateway] = tasks.create_task(gateway.run(door))
+
+    def _close_spare_doors(self) -> None:
+        for relay in self._doors.keys() - {each.config.relay for each in self._wanted.values()}:
+            self._doors.pop(relay).close()

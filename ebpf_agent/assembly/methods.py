@@ -24,8 +24,11 @@ class Method(Generic[Request, Reply]):
     reply: type[Reply]
 
     async def call(self, channel: grpc.aio.Channel, request: Request, **options: Any) -> Reply:
-        # gRPC's own decoding turns a malformed reply into None.
-        data: bytes = await channel.unary_unary(self.path)(request.SerializeToString(), **options)
+        # As bytes, since gRPC's own decoding turns a malformed reply into None.
+        send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(self.path)
+        data: bytes | None = await send(request.SerializeToString(), **options)
+        if data is None:  # a success without a message
+            raise DecodeError
         return self.reply.FromString(data)
 
     async def follow(
@@ -37,7 +40,8 @@ class Method(Generic[Request, Reply]):
         **options: Any,
     ) -> bool:
         """Reads a stream. Returns True if the gateway ended it, False if it is shutting down."""
-        call = channel.unary_stream(self.path)(request.SerializeToString(), **options)
+        send: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(self.path)
+        call = send(request.SerializeToString(), **options)
 
         async def read() -> None:
             async for data in call:

@@ -115,7 +115,8 @@ class Node:
 
     async def _register_with(self, key: Ed25519PrivateKey) -> Session:
         public = key.public_key().public_bytes_raw()
-        id = pb.AgentId(org_id=self._config.org, team_id=self._config.team, agent_id=did_of(public))
+        org, team = self._config.org or "", self._config.team or ""
+        id = pb.AgentId(org_id=org, team_id=team, agent_id=did_of(public))
         options = {"timeout": PATIENCE, "metadata": tuple(self._route.bearer())}
         challenge = await methods.CHALLENGE.call(
             self._channel,

@@ -114,7 +114,9 @@ class Orders:
         )
         reason = _sentence("Resumed", reason)
         if by_hand:
-            self._record("resume", instance, did, f"{reason} A person froze it too, and must thaw it.")
+            self._record(
+                "resume", instance, did, f"{reason} A person froze it too, and must thaw it."
+            )
         elif any(map(self._is_frozen, instance.numbers[:-1])):
             self._record("resume", instance, did, f"{reason} It stays frozen with its parent.")
         else:
@@ -122,7 +124,9 @@ class Orders:
             self._controls.thaw(instance.name, _ROOT)
             for each in self._family(instance):
                 if (still := self._suspended.get(each.name)) and still.since:
-                    await self._freeze(each, min(still.causes)[0], "Still suspended at the gateway.")
+                    await self._freeze(
+                        each, min(still.causes)[0], "Still suspended at the gateway."
+                    )
 
     def _frozen_by_hand(self, instance: Instance, since: int) -> bool:
         """Each `freeze` of ours follows a `suspend`."""

@@ -1,13 +1,10 @@
 """Passes local processes' calls on to the gateway as bytes, and lets a witness see a few."""
 
-import asyncio
 import re
 import secrets
 import socket
-from collections.abc import AsyncIterator
-from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import grpc
 
@@ -18,10 +15,9 @@ from ebpf_agent.api.relay import Relay as Pipe
 from ebpf_agent.api.relay import private_relay
 from ebpf_agent.assembly import methods
 from ebpf_agent.assembly.door import Door
+from ebpf_agent.assembly.passage import pass_on
 from ebpf_agent.assembly.route import Route
-from ebpf_agent.assembly.witness import Tap, Witness
-
-_Call: TypeAlias = "grpc.aio.StreamStreamCall[bytes, bytes]"
+from ebpf_agent.assembly.witness import Witness
 
 # A server would route `Decide?x` as `Decide`, so no other spelling may pass.
 _METHOD = re.compile(r"/[\w.]+/\w+", re.ASCII)
@@ -60,7 +56,7 @@ class Relay(grpc.GenericRpcHandler):
         """On the wire, every kind of call is a stream each way."""
         return grpc.stream_stream_rpc_method_handler(partial(self._pass_on, details.method))
 
-    async def _pass_on(self, path: str, requests: AsyncIterator[bytes], context: Context) -> None:
+    async def _pass_on(self, path: str, _: object, context: Context) -> None:
         caller = self._pipe.caller(context.peer())
         if caller is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the connection has ended")
@@ -68,23 +64,7 @@ class Relay(grpc.GenericRpcHandler):
         if refusal := await self._refusal(path, caller):
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"ebpf-agent: {refusal}")
         with self._witness.tap(path, caller) as tap:
-            call: _Call = channel.stream_stream(path)(
-                metadata=tuple(context.invocation_metadata() or ()),
-                timeout=context.time_remaining(),
-            )
-            sending = asyncio.create_task(_send(requests, call, tap))
-            try:
-                await context.send_initial_metadata(tuple(await call.initial_metadata()))
-                with suppress(grpc.aio.AioRpcError):
-                    async for reply in call:
-                        await tap.reply(reply, call)
-                        await context.write(reply)
-                context.set_code(await call.code())
-                context.set_details(await call.details())
-                context.set_trailing_metadata(tuple(await call.trailing_metadata()))
-            finally:
-                sending.cancel()
-                call.cancel()
+            await pass_on(path, context, channel, tap)
 
     async def _refusal(self, path: str, caller: Caller) -> str | None:
         if not _METHOD.fullmatch(path):
@@ -95,11 +75,3 @@ class Relay(grpc.GenericRpcHandler):
         if path == methods.DECIDE_PATH and await self._witness.may_be_agent(caller):
             return "an agent may not decide approvals"
         return None
-
-
-async def _send(requests: AsyncIterator[bytes], call: _Call, tap: Tap) -> None:
-    with suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
-        async for request in requests:
-            tap.request(request)
-            await call.write(request)
-        await call.done_writing()

@@ -25,10 +25,10 @@ def _read(path: str | None) -> bytes | None:
 class Route:
     def __init__(self, config: Decider) -> None:
         self._config = config
+        self.certificates = None
         if tls := config.tls:
-            self._credentials = grpc.ssl_channel_credentials(
-                _read(tls.ca_file), _read(tls.key_file), _read(tls.cert_file)
-            )
+            self.certificates = _read(tls.ca_file), _read(tls.key_file), _read(tls.cert_file)
+            self._credentials = grpc.ssl_channel_credentials(*self.certificates)
 
     def channel(self) -> grpc.aio.Channel:
         if not (tls := self._config.tls):

@@ -48,9 +48,7 @@ class Session:
     def credential(self) -> pb.Credential:
         return pb.Credential(agent_id=self.id, credential_token=self.token)
 
-    async def call(
-        self, method: Method[Request, Reply], request: Request, **options: Any
-    ) -> Reply:
+    async def call(self, method: Method[Request, Reply], request: Request, **options: Any) -> Reply:
         options = {"timeout": PATIENCE, "metadata": self._metadata()} | options
         try:
             return await method.call(self._channel, request, **options)
@@ -97,7 +95,9 @@ class Session:
     async def _beat(self) -> None:
         while True:
             with suppress(*FAULTS, Error):
-                self.suspended = (await self.call(methods.HEARTBEAT, self.credential)).should_suspend
+                self.suspended = (
+                    await self.call(methods.HEARTBEAT, self.credential)
+                ).should_suspend
             await asyncio.sleep(self._interval)
 
     async def _listen(self) -> None:

@@ -7,6 +7,7 @@ import asyncio
 import hmac
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
@@ -49,7 +50,7 @@ class Wards:
         note: Callable[..., None],
     ) -> None:
         self._registry = registry
-        self._new_ward = lambda key: _Ward(key, orders, node, route, note)
+        self._new_ward = partial(_Ward, orders=orders, node=node, route=route, note=note)
         self._wards: dict[_Key, tuple[_Ward, asyncio.Task[None]]] = {}
 
     async def run(self) -> None:

@@ -82,7 +82,7 @@ class Tap:
             self._request = self._method.request.FromString(data)
         except DecodeError:
             self._method = None
-        if self._method is methods.CONTROL:
+        if self._request is not None and self._method is methods.CONTROL:
             self._lasting.enter_context(self._witness.wards.giving_way(self._request))
 
     async def reply(self, data: bytes, call: grpc.aio.Call) -> None:
