@@ -112,7 +112,9 @@ class FakeGateway(grpc.GenericRpcHandler):
             self._server.add_insecure_port(self.address)
 
     def requests(self, method):
-        return [method.request.FromString(data) for path, data, _ in self.calls if path == method.path]
+        return [
+            method.request.FromString(data) for path, data, _ in self.calls if path == method.path
+        ]
 
     def send(self, method, message):
         """To the newest such stream, if one is open."""

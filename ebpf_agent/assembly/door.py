@@ -43,13 +43,25 @@ class Door:
             while True:
                 await room.acquire()
                 try:
-                    connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                    connection = await self._accept()
                 except OSError as error:
                     log.warning("the relay can't accept a connection: %s", error)
                     room.release()
                     await asyncio.sleep(1)
                 else:
                     tasks.create_task(self._serve(connection, room, callers, handler))
+
+    async def _accept(self) -> socket.socket:
+        """Unlike `sock_accept`, it leaves the connection for the next relay if it is cancelled."""
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._listener, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            loop.remove_reader(self._listener)
+        connection, _ = self._listener.accept()
+        connection.setblocking(False)
+        return connection
 
     async def _serve(
         self, connection: socket.socket, room: asyncio.Semaphore, callers: Callers, handler: Handler

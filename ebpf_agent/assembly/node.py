@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import time
+from collections import deque
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +17,7 @@ from ebpf_agent.assembly.identity import did_of, recordable
 from ebpf_agent.assembly.methods import FAULTS
 from ebpf_agent.assembly.route import Route
 from ebpf_agent.assembly.session import PATIENCE, Session
+from ebpf_agent.audit.redact import REDACTED
 from ebpf_agent.errors import Error
 from ebpf_agent.policy.decider_schema import Decider
 from ebpf_agent.proto import assembly_pb2 as pb
@@ -34,6 +36,7 @@ class Node:
         self._session: Session | None = None
         self._registered = asyncio.Event()
         self._refusal = ""
+        self._tokens: deque[str] = deque(maxlen=2)  # the newest
 
     async def session(self) -> Session:
         """Waits until there is one."""
@@ -44,7 +47,8 @@ class Node:
     def obstacle(self) -> str | None:
         """Why no call can be made just now."""
         if self._channel.get_state() is not grpc.ChannelConnectivity.READY:
-            return f"{self._config.address} can't be reached"
+            cause = f": {self._refusal}" if self._refusal else ""
+            return f"{self._config.address} can't be reached{cause}"
         if self._refusal:
             return f"this node could not register: {self._refusal}"
         return None
@@ -57,14 +61,11 @@ class Node:
             return str(fault)
         return f"{self._config.address} sent a malformed reply"
 
-    def without_tokens(self, text: str) -> str:
+    def without_tokens(self, text: str, another: str = "") -> str:
         """A server may quote what it was sent."""
-        tokens = [self._session.token] if self._session else []
-        with suppress(Error):
-            tokens += [value.partition(" ")[2] for _, value in self._route.bearer()]
-        for token in tokens:
-            text = text.replace(token, "[redacted]")
-        return recordable(text)
+        for token in filter(None, [*self._tokens, another]):
+            text = text.replace(token, REDACTED)
+        return recordable(self._route.token.hide(text))
 
     async def run(self) -> None:
         pause = _LEAST_PAUSE
@@ -74,18 +75,24 @@ class Node:
                 try:
                     session = await self._register()
                 except (*FAULTS, Error) as fault:
-                    if (refusal := self.describe(fault)) != self._refusal:
-                        log.warning("can't register with Agent Assembly yet: %s", refusal)
-                    self._refusal = refusal
+                    self._note_refusal(fault)
                 else:
                     await self._attend(session)
                 lasted = time.monotonic() - began >= _MOST_PAUSE
                 pause = _LEAST_PAUSE if lasted else min(2 * pause, _MOST_PAUSE)
                 await asyncio.sleep(pause)
 
+    def _note_refusal(self, fault: Exception) -> None:
+        if self._refusal and methods.code_of(fault) is grpc.StatusCode.DEADLINE_EXCEEDED:
+            return
+        if (refusal := self.describe(fault)) != self._refusal:
+            log.warning("can't register with Agent Assembly yet: %s", refusal)
+        self._refusal = refusal
+
     async def _attend(self, session: Session) -> None:
         log.info("registered with %s as %s", self._config.address, session.id.agent_id)
         self._refusal = ""
+        self._tokens.append(session.token)
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(session.run())
@@ -117,12 +124,11 @@ class Node:
         public = key.public_key().public_bytes_raw()
         org, team = self._config.org or "", self._config.team or ""
         id = pb.AgentId(org_id=org, team_id=team, agent_id=did_of(public))
-        options = {"timeout": PATIENCE, "metadata": tuple(self._route.bearer())}
+        options = {"timeout": PATIENCE, "metadata": self._route.metadata()}
+        claim = pb.ChallengeRequest(agent_id=id, public_key=public.hex())
+        # A call that waits for the connection never says what went wrong, so the first does not.
         challenge = await methods.CHALLENGE.call(
-            self._channel,
-            pb.ChallengeRequest(agent_id=id, public_key=public.hex()),
-            wait_for_ready=True,
-            **options,
+            self._channel, claim, wait_for_ready=bool(self._refusal), **options
         )
         request = pb.RegisterRequest(
             agent_id=id,

@@ -51,10 +51,12 @@ class Orders:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def suspend(self, instance: Instance, did: str, kind: str, reason: str) -> None:
-        if suspension := self._suspended.get(instance.name):
-            if (did, kind) not in suspension.causes:
-                suspension.causes.add((did, kind))
-                self._save()
+        suspension = self._suspended.get(instance.name)
+        if suspension and (did, kind) in suspension.causes:
+            return  # even if root has thawed it since
+        if suspension and (not suspension.since or self._is_frozen(instance.number)):
+            suspension.causes.add((did, kind))
+            self._save()
         else:
             suspension = self._suspended[instance.name] = _Suspension({(did, kind)})
             self._start(instance, partial(self._begin, instance, suspension, did, reason))

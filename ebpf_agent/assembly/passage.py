@@ -68,9 +68,13 @@ async def _send(
         await call.done_writing()
 
 
-def _unary(channel: grpc.aio.Channel, path: str) -> "grpc.aio.UnaryStreamMultiCallable[bytes, bytes]":
+def _unary(
+    channel: grpc.aio.Channel, path: str
+) -> "grpc.aio.UnaryStreamMultiCallable[bytes, bytes]":
     return channel.unary_stream(path)
 
 
-def _stream(channel: grpc.aio.Channel, path: str) -> "grpc.aio.StreamStreamMultiCallable[bytes, bytes]":
+def _stream(
+    channel: grpc.aio.Channel, path: str
+) -> "grpc.aio.StreamStreamMultiCallable[bytes, bytes]":
     return channel.stream_stream(path)

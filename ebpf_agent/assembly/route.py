@@ -1,41 +1,32 @@
 """How to reach a gateway."""
 
-from pathlib import Path
-
 import grpc
 
-from ebpf_agent.errors import InputError
+from ebpf_agent.assembly.methods import TOKEN_HEADER
+from ebpf_agent.deciders import files
+from ebpf_agent.deciders.agentguard import _CHANNEL_OPTIONS, _credentials
 from ebpf_agent.policy.decider_schema import Decider
-
-_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 250),
-    ("grpc.use_local_subchannel_pool", 1),
-]
-
-
-def _read(path: str | None) -> bytes | None:
-    try:
-        return Path(path).read_bytes() if path else None
-    except OSError as error:
-        raise InputError(f"can't read {path}: {error.strerror}") from None
 
 
 class Route:
     def __init__(self, config: Decider) -> None:
-        self._config = config
-        self.certificates = None
-        if tls := config.tls:
-            self.certificates = _read(tls.ca_file), _read(tls.key_file), _read(tls.cert_file)
-            self._credentials = grpc.ssl_channel_credentials(*self.certificates)
+        """Raises `InputError` for a file that won't do."""
+        self._address, tls = config.address, config.tls
+        self.token = files.Token(config.token_file)
+        self._credentials = _credentials(tls) if tls else None
+        names = (tls.ca_file, tls.cert_file) if tls else ()
+        self.certificates = [files.read(name) for name in names if name]
+        self._options: list[tuple[str, object]] = [*_CHANNEL_OPTIONS]
+        if tls and tls.server_name:
+            self._options.append(("grpc.ssl_target_name_override", tls.server_name))
 
     def channel(self) -> grpc.aio.Channel:
-        if not (tls := self._config.tls):
-            return grpc.aio.insecure_channel(self._config.address, _OPTIONS)
-        name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
-        return grpc.aio.secure_channel(self._config.address, self._credentials, _OPTIONS + name)
+        """With a connection of its own."""
+        if self._credentials:
+            return grpc.aio.secure_channel(self._address, self._credentials, self._options)
+        return grpc.aio.insecure_channel(self._address, self._options)
 
-    def bearer(self) -> list[tuple[str, str]]:
-        token = _read(self._config.token_file)
-        return [("authorization", f"Bearer {token.decode('utf-8-sig').strip()}")] if token else []
+    def metadata(self, credential_token: str = "") -> tuple[tuple[str, str], ...]:
+        """For the daemon's own calls, and never for those that it relays."""
+        own = {TOKEN_HEADER: credential_token} if credential_token else {}
+        return tuple((own | self.token.headers()).items())

@@ -49,7 +49,7 @@ class Session:
         return pb.Credential(agent_id=self.id, credential_token=self.token)
 
     async def call(self, method: Method[Request, Reply], request: Request, **options: Any) -> Reply:
-        options = {"timeout": PATIENCE, "metadata": self._metadata()} | options
+        options = {"timeout": PATIENCE, "metadata": self._route.metadata(self.token)} | options
         try:
             return await method.call(self._channel, request, **options)
         except FAULTS as fault:
@@ -85,9 +85,6 @@ class Session:
                 if not outcome.done():
                     outcome.set_exception(SessionEndedError())
 
-    def _metadata(self) -> tuple[tuple[str, str], ...]:
-        return (methods.TOKEN_HEADER, self.token), *self._route.bearer()
-
     def _notice(self, fault: Exception) -> None:
         if methods.code_of(fault) is grpc.StatusCode.UNAUTHENTICATED:
             self.ended.set()
@@ -109,7 +106,7 @@ class Session:
                     self._subscription,
                     self._take,
                     self.subscribed.set,
-                    metadata=self._metadata(),
+                    metadata=self._route.metadata(self.token),
                     wait_for_ready=True,
                 )
             except (*FAULTS, Error) as fault:

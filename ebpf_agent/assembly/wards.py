@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 from ebpf_agent.agents.instance import Instance
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.assembly import methods
-from ebpf_agent.assembly.identity import recordable, topology_id
+from ebpf_agent.assembly.identity import topology_id
 from ebpf_agent.assembly.methods import FAULTS, Method
 from ebpf_agent.assembly.node import Node, is_token
 from ebpf_agent.assembly.orders import Orders
@@ -144,7 +144,7 @@ class _Ward:
                 self._set_status(message.should_suspend)
             case pb.ControlCommand() if command := message.WhichOneof("command"):
                 reason = getattr(message, command).reason
-                reason = recordable(reason.replace(self.token, "") if self.token else reason)
+                reason = self._node.without_tokens(reason, self.token)
                 if command == "kill":
                     self._kill(reason)
                 else:
@@ -178,7 +178,7 @@ class _Ward:
         return pb.Credential(agent_id=self._id, credential_token=self.token)
 
     def _options(self) -> dict[str, Any]:
-        return {"metadata": ((methods.TOKEN_HEADER, self.token), *self._route.bearer())}
+        return {"metadata": self._route.metadata(self.token)}
 
     async def _listen(self, method: Method[Any, Any], request: Message) -> None:
         while True:

@@ -5,6 +5,7 @@ Its wheel needs Python 3.12 and the gateway in it glibc 2.38, so both come from 
 
 import shutil
 
+from tools import apt
 from tools.steps import CACHE, DevError, once, run, say
 
 ASSEMBLY = CACHE / "assembly"
@@ -16,6 +17,7 @@ GATEWAY = [
     f"{_LIBRARIES}:{ASSEMBLY / 'lib'}",
     ASSEMBLY / "lib/python3.12/site-packages/agent_assembly/bin/aa-gateway",
 ]
+NATS = ASSEMBLY / "nats/usr/sbin/nats-server"  # by which operators' halts reach the gateway
 
 _CONDA_PACKAGES = "python=3.12.15", "pip", "sysroot_linux-64=2.39"
 _WHEEL = "agent-assembly==0.0.1rc7"
@@ -23,7 +25,7 @@ _WHEEL = "agent-assembly==0.0.1rc7"
 
 def fetch(*, everything: bool) -> None:
     if everything:
-        once(ASSEMBLY / "assembly.stamp", (_CONDA_PACKAGES, _WHEEL), _install)
+        once(ASSEMBLY / "assembly.stamp", (_CONDA_PACKAGES, _WHEEL, NATS), _install)
 
 
 def _install() -> None:
@@ -33,3 +35,4 @@ def _install() -> None:
     shutil.rmtree(ASSEMBLY, ignore_errors=True)
     run("micromamba", "create", "-qy", "-p", ASSEMBLY, "-c", "conda-forge", *_CONDA_PACKAGES)
     run(PYTHON, "-m", "pip", "install", "-q", _WHEEL)
+    apt.unpack("nats-server", ASSEMBLY / "nats")

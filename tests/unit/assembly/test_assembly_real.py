@@ -1,5 +1,7 @@
 """Against the real gateway and the real SDK."""
 
+import json
+import socket
 import subprocess
 
 import grpc
@@ -8,7 +10,7 @@ import pytest
 from ebpf_agent.assembly import methods
 from ebpf_agent.deciders.question import DeciderError
 from tests.gateways import APPROVED, REJECTED, Agent, RealGateway, eventually, free_address
-from tools.programs.assembly import PYTHON
+from tools.programs.assembly import NATS, PYTHON
 
 pytestmark = pytest.mark.slow
 
@@ -154,3 +156,33 @@ def test_after_a_restart_the_node_sees_its_own_team(host, real):
     real.kill()
     real.start()  # and has forgotten the suspension
     eventually(lambda: not host.frozen)
+
+
+def test_an_operators_halts(host, tmp_path):
+    relay, port = free_address(), int(free_address().rpartition(":")[2])
+
+    def publish(agent, signal):
+        """As the gateway's REST server does."""
+        order = {"org_id": "", "team_id": "t", "agent_id": agent.did, "global": False}
+        body = json.dumps(order | {"op_id": f"agent:{agent.did}", "signal": signal})
+        subject = f"assembly.opcontrol.t.{agent.did.replace(':', '_3A')}"
+        with socket.create_connection(("127.0.0.1", port)) as bus, bus.makefile() as replies:
+            bus.sendall(f"PUB {subject} {len(body)}\r\n{body}\r\nPING\r\n".encode())
+            assert "PONG\n" in replies
+
+    command = [NATS, "-js", "-sd", tmp_path / "nats", "-a", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as nats:
+        try:
+            assert any(b"Server is ready" in line for line in nats.stderr)
+            url = f"nats://127.0.0.1:{port}"
+            with RealGateway(tmp_path / "gateway", AA_OPCONTROL_NATS_URL=url) as real:
+                host.start(real.address, relay=relay)
+                Agent(relay).register()
+                agent = Agent(relay).register()
+                eventually(lambda: publish(agent, 1) or host.frozen == {2})
+                publish(agent, 2)
+                eventually(lambda: not host.frozen)
+                publish(agent, 3)
+                eventually(lambda: host.killed == {2})
+        finally:
+            nats.kill()

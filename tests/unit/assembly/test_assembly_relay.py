@@ -95,7 +95,10 @@ def test_proven_is_earned_even_from_a_lax_gateway(host, fake, relay):
         Agent(relay).register()
     assert not host.proved
     causes = [event["reason"].rpartition(": ")[2] for event in host.events("register")]
-    assert causes == ["its DID belongs to another key.", *["its key did not sign the challenge."] * 2]
+    assert causes == [
+        "its DID belongs to another key.",
+        *["its key did not sign the challenge."] * 2,
+    ]
 
 
 def test_a_shared_socket_binds_nobody(host, relay):
@@ -103,7 +106,10 @@ def test_a_shared_socket_binds_nobody(host, relay):
     agent.call(methods.HEARTBEAT, pb.Credential())
     shared = []
     for entry in Path("/proc/self/fd").iterdir():
-        with suppress(OSError, IndexError), socket.fromfd(int(entry.name), socket.AF_INET6, 0) as copy:
+        with (
+            suppress(OSError, IndexError),
+            socket.fromfd(int(entry.name), socket.AF_INET6, 0) as copy,
+        ):
             if relay.endswith(f":{copy.getpeername()[1]}"):
                 shared.append(int(entry.name))
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=shared):
