@@ -8,6 +8,10 @@ from ebpf_agent.cli.output import print_lines
 COMMANDS = {
     "validate": "policy_offline",
     "check": "policy_offline",
+    "learn": "policy_drafts",
+    "sim": "policy_sim",
+    "import": "policy_drafts",
+    "schema": "policy_offline",
     "reload": "policy",
     "serve": "policy_serve",
 }
@@ -15,7 +19,7 @@ COMMANDS = {
 
 @click.group(cls=LazyGroup, modules=COMMANDS)
 def policy() -> None:
-    """Validate, try out, reload and serve policies."""
+    """Draft, validate, try out, reload and serve policies."""
 
 
 @click.command()

@@ -25,13 +25,21 @@ def validate(file: Path) -> None:
     """Check that a policy file would load."""
     from ebpf_agent.policy import advice
 
-    policy, _ = _compile(file)
+    policy, _ = compile_file(file)
     for warning in advice.warnings(policy):
         complain(warning)
     files = [rule.info.file for layer in policy.layers.values() for rule in layer.rules]
     rules = count(files.count(str(file)), "rule")
     profiles = ", ".join(sorted(policy.profiles))
     print_lines([f"Valid: policy {policy.digest}, {rules}; profiles {profiles}"])
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of a policy file, for editors."""
+    from ebpf_agent.policy import json_schema
+
+    click.echo(json_schema.text(), nl=False)
 
 
 # An exec's arguments may start with a dash, and -h would be found in the likes of -lh.
@@ -66,7 +74,7 @@ def check(
 
     if args and op != "exec":
         raise click.UsageError(f"Got {args[0]!r}, but only exec takes arguments.")
-    policy, compiled = _compile(file)
+    policy, compiled = compile_file(file)
     second_names: list[str | None] = [None]
     if op == "exec":
         invoked = _find_program(target)
@@ -93,7 +101,7 @@ def check(
         raise click.exceptions.Exit(1)
 
 
-def _compile(file: Path) -> "tuple[Policy, Compiled]":
+def compile_file(file: Path | None) -> "tuple[Policy, Compiled]":
     from ebpf_agent.policy.compiler import compile_policy
     from ebpf_agent.policy.loader import load
 

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -11,12 +11,15 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     PlainValidator,
+    WithJsonSchema,
     model_validator,
 )
 
 from ebpf_agent.durations import parse_duration
 
 T = TypeVar("T")
+# To an editor, that is. The loader reads each as text.
+Scalar = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]
 
 LATER = "is not supported by this version of ebpf-agent"
 
@@ -37,13 +40,13 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"expected one of {', '.join(known[:20])}" if known else "there are none"
 
 
-def scalar(parse: Callable[[str], object]) -> PlainValidator:
+def scalar(parse: Callable[[str], object], written_as: object = Scalar) -> PlainValidator:
     def validate(value: object) -> object:
         if not isinstance(value, str):
             raise ValueError("a value is missing" if value is None else "expected a single value")
         return parse(value)
 
-    return PlainValidator(validate)
+    return PlainValidator(validate, json_schema_input_type=written_as)
 
 
 def choice(noun: str, choices: Mapping[str, object]) -> PlainValidator:
@@ -53,7 +56,7 @@ def choice(noun: str, choices: Mapping[str, object]) -> PlainValidator:
             raise ValueError(f"{text!r} is no {noun}; expected one of {', '.join(choices)}")
         return choices[word]
 
-    return scalar(choose)
+    return scalar(choose, written_as=Literal[tuple(choices)])
 
 
 def _name(text: str) -> str:
@@ -66,20 +69,20 @@ def _seconds(value: object) -> object:
     return parse_duration(value) if isinstance(value, str) else value
 
 
-def _listed(value: object) -> object:
+def listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _filled(values: tuple[T, ...]) -> tuple[T, ...]:
+def filled(values: tuple[T, ...]) -> tuple[T, ...]:
     if not values:
         raise ValueError("an empty list matches nothing; give a value or remove the key")
     return values
 
 
-Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
-Some = Annotated[Many[T], AfterValidator(_filled)]
+Many = Annotated[tuple[T, ...], BeforeValidator(listed)]
+Some = Annotated[Many[T], AfterValidator(filled)]
 Name = Annotated[str, scalar(_name)]
-Seconds = Annotated[float, BeforeValidator(_seconds)]
+Seconds = Annotated[float, BeforeValidator(_seconds, json_schema_input_type=str | float)]
 Text = Annotated[str, scalar(str)]
 
 

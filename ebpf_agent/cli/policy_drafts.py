@@ -1,0 +1,81 @@
+"""The commands that print a policy for a person to edit: `learn` and `import`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import click
+
+from ebpf_agent.cli.output import complain
+from ebpf_agent.cli.policy_history import history_options, read_history
+from ebpf_agent.cli.policy_offline import compile_file
+
+if TYPE_CHECKING:
+    from ebpf_agent.drafting.draft import Draft
+
+
+def _profile_name(text: str) -> str:
+    from ebpf_agent.drafting.draft import profile_name
+
+    if text != profile_name(text):
+        raise ValueError(f"{text!r} can't name a profile; try {profile_name(text)!r}")
+    return text
+
+
+def _path_pattern(text: str) -> str:
+    from ebpf_agent.policy import globs
+
+    globs.parse(text)
+    return text
+
+
+_name_option = click.option(
+    "--name", type=_profile_name, metavar="NAME", help="The profile's name."
+)
+
+
+@click.command()
+@click.option(
+    "--agent", required=True, metavar="ID", help="An ID or an instance, with its sub-agents."
+)
+@history_options
+@_name_option
+def learn(
+    agent: str, since: int | None, until: int | None, events: BinaryIO | None, name: str | None
+) -> None:
+    """Print a least-privilege policy for what an agent did.
+
+    The agent must have run under a profile that records reads.
+    """
+    from ebpf_agent.drafting.learn import Learner
+
+    entries = read_history(events, agent, since, until)
+    _print(Learner(*compile_file(None)).learn(entries, name))
+
+
+@click.command("import")
+@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@_name_option
+@click.option(
+    "--runtime",
+    multiple=True,
+    type=_path_pattern,
+    metavar="GLOB",
+    help="What the agent itself must read and execute. Can be repeated.",
+)
+def import_(file: Path, name: str | None, runtime: tuple[str, ...]) -> None:
+    """Convert an Agent Assembly policy, and name what has no equivalent."""
+    from ebpf_agent.drafting.assembly import convert
+    from ebpf_agent.policy.loader import _read
+
+    _print(convert(_read(file), name, runtime))
+
+
+def _print(draft: "Draft") -> None:
+    click.echo(draft.text(), nl=False)
+    if not sys.stdout.isatty():  # or they have just been shown, as comments
+        for note in draft.notes:
+            complain(note.replace("\n", r"\n"))
+
+
+globals()["import"] = import_  # commands are found by name, and this one is a keyword

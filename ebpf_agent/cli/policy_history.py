@@ -1,0 +1,36 @@
+"""How `policy learn` and `policy sim` choose the events that they read."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, BinaryIO
+
+import click
+
+from ebpf_agent.cli.options import F, moment
+
+if TYPE_CHECKING:
+    from ebpf_agent.drafting.history import Entry
+
+
+def history_options(command: F) -> F:
+    options = [
+        click.option("--since", type=moment, metavar="TIME", help="From this time on, like 7d."),
+        click.option("--until", type=moment, metavar="TIME", help="Up to this time."),
+        click.option(
+            "--events",
+            type=click.File("rb"),
+            metavar="FILE",
+            help="Read the lines of `events --json` from a file, or -, and not from the daemon.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def read_history(
+    file: BinaryIO | None, agent: str | None, since: int | None, until: int | None
+) -> "Iterator[Entry]":
+    from ebpf_agent.drafting import history
+
+    selection = history.Selection(agent, since, until)
+    return history.from_file(file, selection) if file else history.from_daemon(selection)
