@@ -1,7 +1,8 @@
 """One record of the audit log, and its line of JSON."""
 
 import json
-from functools import lru_cache
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 from time import gmtime, strftime
 
 import msgspec
@@ -37,8 +38,6 @@ class Event(msgspec.Struct, kw_only=True, gc=False):
     profile: str | None = None  # of a violation: where its rule is written
     source: str | None = None  # and that rule's file:line
     more: dict[str, object] | None = None  # further keys of the JSON, for the rarer records
-
-    # These two serve the store's filters and are not in the JSON.
     owner: int | None = None  # the user who started the instance
     ancestors: tuple[str, ...] = ()  # the instances above this one, which its events count toward
 
@@ -72,54 +71,98 @@ class _Line(msgspec.Struct, omit_defaults=True, gc=False):
     truncated: bool = False
     profile: str | None = None
     source: str | None = None
+    owner: int | None = None
+    ancestors: tuple[str, ...] | None = None
 
 
+class Facts(msgspec.Struct, gc=False):
+    """What the filters ask about, read back from a line."""
+
+    id: int
+    moment: datetime = msgspec.field(name="time")
+    agent: str
+    instance: str
+    lineage: tuple[str, ...]
+    op: str
+    target: str
+    verdict: str
+    owner: int | None = None
+    ancestors: tuple[str, ...] = ()
+
+    @property
+    def time(self) -> int:
+        return (self.moment.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND * 1000
+
+
+_EPOCH, _MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
 _encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Facts).decode
 
 
 def to_json(event: Event) -> bytes:
     """The event as one line, without a newline. A byte that is not UTF-8 reads `\\udcXX`."""
-    is_exec = event.op == "exec"
-    line = _Line(
-        event.id,
-        _iso_time(event.time),
-        event.node,
-        event.agent,
-        event.instance,
-        event.lineage,
-        event.pid,
-        event.ppid,
-        event.uid,
-        event.program,
-        event.op,
-        event.target,
-        event.verdict,
-        event.enforced,
-        event.rule,
-        event.reason,
-        event.policy,
-        event.count,
-        (event.args or []) if is_exec else None,
-        (event.cwd or "") if is_exec else None,
-        event.host,
-        event.team or None,
-        event.decider or None,
-        event.truncated,
-        event.profile,
-        event.source,
-    )
-    fields = msgspec.to_builtins(line) | event.more if event.more else line
+    return to_lines([event])[0]
+
+
+def to_lines(events: Iterable[Event]) -> list[bytes]:
+    lines = []
+    seconds = second = ""
+    for event in events:
+        digits = str(event.time).zfill(10)  # slicing text is twice as fast as dividing and padding
+        if digits[:-9] != seconds:
+            seconds = digits[:-9]
+            second = strftime("%Y-%m-%dT%H:%M:%S", gmtime(int(seconds)))
+        is_exec = event.op == "exec"
+        line = _Line(
+            event.id,
+            f"{second}.{digits[-9:-3]}Z",
+            event.node,
+            event.agent,
+            event.instance,
+            event.lineage,
+            event.pid,
+            event.ppid,
+            event.uid,
+            event.program,
+            event.op,
+            event.target,
+            event.verdict,
+            event.enforced,
+            event.rule,
+            event.reason,
+            event.policy,
+            event.count,
+            (event.args or []) if is_exec else None,
+            (event.cwd or "") if is_exec else None,
+            event.host,
+            event.team or None,
+            event.decider or None,
+            event.truncated,
+            event.profile,
+            event.source,
+            event.owner,
+            event.ancestors or None,
+        )
+        fields = _with_more(line, event.more) if event.more else line
+        try:
+            lines.append(_encode(fields))
+        except UnicodeEncodeError:  # msgspec refuses lone surrogates; json escapes them
+            lines.append(json.dumps(msgspec.to_builtins(fields), separators=(",", ":")).encode())
+    return lines
+
+
+def _with_more(line: _Line, more: dict[str, object]) -> object:
+    """What the index holds can't be overridden."""
+    extra = {key: value for key, value in more.items() if key not in Facts.__struct_encode_fields__}
+    return msgspec.to_builtins(line) | extra
+
+
+def read_facts(line: bytes) -> Facts | None:
+    """None if the line is no event, which takes tampering."""
     try:
-        return _encode(fields)
-    except UnicodeEncodeError:  # msgspec refuses lone surrogates; json escapes them
-        return json.dumps(msgspec.to_builtins(fields), separators=(",", ":")).encode()
-
-
-def _iso_time(nanoseconds: int) -> str:
-    digits = str(nanoseconds).zfill(10)  # slicing text is twice as fast as dividing and padding
-    return f"{_iso_second(digits[:-9])}.{digits[-9:-3]}Z"
-
-
-@lru_cache(maxsize=16)
-def _iso_second(seconds: str) -> str:
-    return strftime("%Y-%m-%dT%H:%M:%S", gmtime(int(seconds)))
+        try:
+            return _decode(line)
+        except msgspec.DecodeError:  # as for a lone surrogate
+            return msgspec.convert(json.loads(line), Facts)
+    except (ValueError, RecursionError):
+        return None

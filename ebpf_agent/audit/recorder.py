@@ -4,19 +4,22 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from ebpf_agent.abi import Action
 from ebpf_agent.agents.instance import Instance
 from ebpf_agent.audit.event import Event
 from ebpf_agent.audit.records import Decoder, Record, attribute
-from ebpf_agent.audit.redact import redact, redact_args
+from ebpf_agent.audit.redact import redact, redact_args, redactions
 from ebpf_agent.audit.store import Store
 from ebpf_agent.errors import Error
 from ebpf_agent.kernel.sensor import Sensor
 
 _BATCH_BYTES = 1 << 19
+_REPEATED = ("gap", "checkpoint")  # are tried again, and so are never lost
 _PAUSE = 0.05  # seconds between batches while records keep coming
+_target, _program = attrgetter("target"), attrgetter("program")
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +35,13 @@ class Recorder:
     ) -> None:
         """`act` gets each record that asks more of the daemon than to be stored."""
         self._sensor, self._store, self._decoder = sensor, store, decoder
-        self._node, self._act = node, act
+        self.node, self._act = node, act
         self._appended = asyncio.Event()
-        self._failing = False
+        self.failing = False
         self._skipped = 0
         self.stored = 0
+        self.lag = 0.0  # seconds for which the last batch waited in the ring
+        self.watchers: list[Callable[[list[Event]], None]] = []  # hear of what is stored
         # The last daemon may have died between storing a batch and letting go of it.
         ring = sensor.ring
         ring.consume(min(max(ring.start, store.position(sensor.origin)), ring.end))
@@ -44,6 +49,11 @@ class Recorder:
     @property
     def lost(self) -> int:
         return int(self._sensor.counters.events_lost + self._sensor.counters.events_unstored)
+
+    @property
+    def waiting(self) -> int:
+        """Bytes in the ring."""
+        return self._sensor.ring.end - self._sensor.ring.start
 
     async def run(self) -> None:
         ring, loop, ready = self._sensor.ring, asyncio.get_running_loop(), asyncio.Event()
@@ -70,16 +80,18 @@ class Recorder:
 
     def note(self, op: str, instance: Instance | None = None, **fields: Any) -> None:
         """Records a step in the life of an instance or of the daemon."""
-        event = Event(time=time.time_ns(), node=self._node, op=op, **fields)
+        event = Event(time=time.time_ns(), node=self.node, op=op, **fields)
         if instance:
             attribute(event, instance)
         self.append([event])
 
     def append(self, events: list[Event], position: int | None = None) -> bool:
         """Redacts the events in place and stores them. Returns whether that worked."""
+        secrets = redactions({*map(_target, events), *map(_program, events)})
         for event in events:
-            event.target = redact(event.target)
-            event.program = redact(event.program)
+            if secrets:
+                event.target = secrets.get(event.target, event.target)
+                event.program = secrets.get(event.program, event.program)
             if event.args:
                 event.args = redact_args(event.args)
             if event.host:
@@ -89,13 +101,17 @@ class Recorder:
         try:
             self._store.append(events, (self._sensor.origin, position) if position else None)
         except Error as error:
-            if not self._failing:
+            if not self.failing:
                 log.error("%s Events are counted as lost until it can be written.", error)
-            self._failing = True
-            self._sensor.counters.events_unstored += sum(e.count for e in events if e.op != "gap")
+            self.failing = True
+            self._sensor.counters.events_unstored += sum(
+                e.count for e in events if e.op not in _REPEATED
+            )
             return False
-        self._failing = False
+        self.failing = False
         self.stored += len(events)
+        for watcher in self.watchers:
+            watcher(events)
         self._appended.set()
         self._appended.clear()
         return True
@@ -117,7 +133,7 @@ class Recorder:
     def _gap(self, count: int, reason: str) -> Event:
         return Event(
             time=time.time_ns(),
-            node=self._node,
+            node=self.node,
             op="gap",
             verdict="flag",
             reason=reason,
@@ -136,6 +152,7 @@ class Recorder:
                 if record.on_wire or record.action in (Action.REVIEW, Action.KILL_AGENT):
                     self._act(record)
                 events.append(record.event)
+            self.lag = max(0, time.time_ns() - events[0].time) / 1e9 if events else 0
             self.append(events, position)
         ring.consume(position)
         return position - start

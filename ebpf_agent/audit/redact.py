@@ -11,7 +11,7 @@ which keeps the time linear.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from ebpf_agent.audit.secret_names import STEMS, is_secret_name
 
@@ -41,6 +41,13 @@ def redact_args(args: list[str]) -> list[str]:
     joined = "\0".join(args)
     redacted = redact(joined)
     return args if redacted == joined else redacted.split("\0")
+
+
+def redactions(texts: Collection[str]) -> dict[str, str]:
+    """The texts that may hold a secret, each with what to store. One search clears most batches."""
+    if not _ANY_HINT.search("\0".join(texts).lower()):
+        return {}
+    return {text: redacted for text in texts if (redacted := redact(text)) is not text}
 
 
 _GAP = r"(?:\0|(?:[ \t]|\\\n)++)"  # between two arguments, or two words of a script

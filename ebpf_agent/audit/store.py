@@ -1,219 +1,234 @@
 """The audit log on disk: one SQLite file, with one writer and any number of readers."""
 
+import math
 import os
 import sqlite3
+from base64 import b64encode
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
-from ebpf_agent.audit.event import Event, to_json
+from ebpf_agent.audit import index, query, schema, tree
+from ebpf_agent.audit.event import Event, to_lines
+from ebpf_agent.audit.index import Draft, Segment
+from ebpf_agent.audit.query import Filter, Page
+from ebpf_agent.audit.signing import PUBLIC_KEY, Key
+from ebpf_agent.audit.tree import HASH_SIZE, Tree
 from ebpf_agent.errors import Error
 
-_VERSION = 1
-# The columns before `line` serve the filters. They have no indexes, which every append would pay.
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE events (
-    id      INTEGER PRIMARY KEY,
-    time    INTEGER NOT NULL,  -- nanoseconds since 1970
-    owner   INTEGER NOT NULL,  -- a uid, or -1 for nobody
-    family  TEXT NOT NULL,     -- the IDs and instances of the agent and its ancestors, a line each
-    op      TEXT NOT NULL,
-    verdict TEXT NOT NULL,
-    target  TEXT NOT NULL,
-    line    TEXT NOT NULL      -- the event as JSON
-);
-CREATE TABLE positions (ring TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID;
-PRAGMA user_version = {_VERSION};
-COMMIT;
-"""
-# A query ends after this many rows or bytes, to bound its memory and its hold on the WAL.
-_PAGE_ROWS = 100_000
-_PAGE_BYTES = 1 << 20
-_MAX_INTEGER = 2**63 - 1
+__all__ = ["Filter", "Page", "Store"]
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Filter:
-    """An event must meet every condition that is set."""
-
-    id: int | None = None
-    agent: str | None = None  # an ID or an instance, with its sub-agents
-    since: int | None = None  # nanoseconds since 1970, inclusive
-    until: int | None = None  # likewise
-    ops: Sequence[str] = ()
-    target: str | None = None  # exact, or a glob if it has * or ?
-    verdicts: Sequence[str] = ()
-    owner: int | None = None  # only instances that this user started; None for root
-
-
-class Page(NamedTuple):
-    lines: list[bytes]
-    last: int  # the `after` of the next query
-    done: bool  # the end of the log was reached; until then even an empty page has a next one
+_ROWS_AT_ONCE = (64, 8, 1)
+_REPLACED = "The log was missing or replaced, though its key was there. It begins anew."
+_TAMPERED = "The end of the log was changed while no daemon had it. Run `ebpf-agent audit verify`."
 
 
 class Store:
-    """Only `query` and `latest` may be called from other threads."""
+    """Only `query` and `latest` may be called from other threads. The key lies beside the file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
-        with self._failing_to("open"):
+        self.warning = ""  # what was amiss at the start
+        with schema.failing_to("open", self._path):
             # SQLite gives its WAL and shared memory the mode of this file.
             self._path.touch(0o600)
             self._path.chmod(0o600)
+            self.key = Key(self._path.parent)
             self._db = sqlite3.connect(os.fsencode(self._path), timeout=1)
             try:
                 self._prepare()
-                self._last_id = _newest_id(self._db)
             except BaseException:
                 self._db.close()
                 raise
 
     def _prepare(self) -> None:
-        [version] = self._db.execute("PRAGMA user_version").fetchone()
-        if version > _VERSION:
-            raise Error(
-                f"The audit log {self._path} has format {version}, and this ebpf-agent knows only"
-                f" format {_VERSION}. Upgrade ebpf-agent, or use another state directory."
-            )
-        self._db.execute("PRAGMA journal_mode = WAL")
-        # A commit survives the daemon's death without an fsync, though not the host's.
-        self._db.execute("PRAGMA synchronous = NORMAL")
+        db, version = self._db, schema.version(self._db, self._path)
+        self._tree, self._draft = Tree(), Draft()
+        self._finished: list[Segment] = []  # to be stored with the next append
         if version == 0:
-            self._db.executescript(_SCHEMA)
+            db.execute("PRAGMA page_size = 8192")
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA journal_size_limit = 16777216")
+        db.execute("PRAGMA secure_delete = FAST")
+        # A commit survives the daemon's death without an fsync, though not the host's.
+        db.execute("PRAGMA synchronous = NORMAL")
+        if version < schema.VERSION:
+            if (self._path.parent / PUBLIC_KEY).exists():
+                self.warning = _REPLACED
+            self._create(migrating=version == 1)
+        else:
+            self._resume()
+        self.key.publish()
+
+    def _create(self, migrating: bool) -> None:
+        with self._db as db, schema.snapshot(self._path) as old:
+            drop = "DROP TABLE events; DROP TABLE positions;" if migrating else ""
+            # The other connection sees the old tables until this transaction ends.
+            db.executescript(f"BEGIN; {drop} {schema.TABLES}")
+            db.execute("INSERT INTO head VALUES (0, x'', ?)", [self.key.sign("head", *Tree())])
+            if migrating:
+                positions = old.execute("SELECT * FROM positions")
+                db.executemany("INSERT INTO positions VALUES (?, ?)", positions)
+                lines = schema.lines_of_format_1(old)
+                while batch := list(islice(lines, 1000)):
+                    self._tree = self._insert(batch, tree.leaves(batch))
+                    self._index(*index.read_back(batch))
+                    self._store_finished()
+                    self._finished.clear()
+
+    def _resume(self) -> None:
+        db = self._db
+        heads = db.execute("SELECT size, peaks, signature FROM head").fetchall()
+        [newest] = db.execute("SELECT ifnull(max(id), 0) FROM events").fetchone()
+        [removed] = db.execute("SELECT ifnull(max(last), 0) FROM removed").fetchone()
+        if len(heads) == 1 and self.key.signed("head", *heads[0]) and heads[0][0] >= newest:
+            self._tree = Tree(*heads[0][:2])
+            self.warning = _TAMPERED if self._tree.size > max(newest, removed) else ""
+        else:
+            # To sign what is there would vouch for it.
+            self._tree, self.warning = tree.broken(max(newest, removed, 1)), _TAMPERED
+        rows = db.execute(
+            "SELECT CAST(line AS BLOB) FROM events"
+            " WHERE id > (SELECT ifnull(max(last), 0) FROM segments) ORDER BY id"
+        )
+        while batch := rows.fetchmany(1000):
+            self._index(*index.read_back(line for (line,) in batch))
+
+    # Writing
+
+    @property
+    def size(self) -> int:
+        """The id of the newest record."""
+        return self._tree.size
 
     def append(self, events: list[Event], position: tuple[str, int] | None = None) -> None:
-        """Numbers and stores the events, with how far the named ring is consumed: all or none."""
-        for number, event in enumerate(events, self._last_id + 1):
+        """Numbers and stores the events, with how far the named ring or export is: all or none."""
+        for number, event in enumerate(events, self.size + 1):
             event.id = number
-        try:
-            with self._db:
-                self._db.executemany(
-                    "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", map(_row, events)
-                )
-                if position:
-                    self._db.execute("REPLACE INTO positions VALUES (?, ?)", position)
-        except sqlite3.Error as error:
-            raise self._failure("write", error) from error
-        self._last_id += len(events)
+        lines = to_lines(events)
+        hashes = tree.leaves(lines)
+        with self.transaction() as db:
+            grown = self._insert(lines, hashes) if lines else self._tree
+            self._store_finished()
+            if position:
+                db.execute("REPLACE INTO positions VALUES (?, ?)", position)
+        self._tree = grown
+        self._finished.clear()
+        self._index(events, lines, hashes)
 
-    def position(self, ring: str) -> int:
-        """How far the ring was consumed at the last append; 0 if it is unknown."""
-        with self._failing_to("read"):
-            row = self._db.execute(
-                "SELECT position FROM positions WHERE ring = ?", [ring]
-            ).fetchone()
-        return int(row[0]) if row else 0
+    def _insert(self, lines: Sequence[bytes], hashes: bytes) -> Tree:
+        texts, done = list(map(bytes.decode, lines)), 0
+        for rows in _ROWS_AT_ONCE:
+            while len(texts) - done >= rows:
+                # Unlike bytes, sqlite3 binds a bytearray without looking for an adapter.
+                joined = bytearray(hashes[done * HASH_SIZE : (done + rows) * HASH_SIZE])
+                values = [self.size + done, joined, *texts[done : done + rows]]
+                self._db.execute(_insertion(rows), values)
+                done += rows
+        grown = self._tree.extended(hashes)
+        self._db.execute(
+            "REPLACE INTO head (rowid, size, peaks, signature) VALUES (1, ?, ?, ?)",
+            [*grown, self.key.sign("head", *grown)],
+        )
+        return grown
+
+    def _index(self, records: index.Records, lines: Sequence[bytes], hashes: bytes) -> None:
+        while records:
+            room = self._draft.room
+            self._draft.add(records[:room], lines[:room], hashes[: room * HASH_SIZE])
+            records, lines, hashes = records[room:], lines[room:], hashes[room * HASH_SIZE :]
+            if not self._draft.room:
+                self._finish_draft()
+
+    def _finish_draft(self) -> None:
+        self._finished.append(self._draft.finish())
+        self._draft = Draft()
+
+    def _store_finished(self) -> None:
+        for segment in self._finished:
+            self.put_segment(segment)
+
+    def put_segment(self, segment: Segment) -> None:
+        """Within a transaction."""
+        self._db.execute(
+            f"REPLACE INTO segments ({index.SEGMENT_ROW}) VALUES ({'?, ' * len(segment)}?)",
+            [*segment, self.key.sign("segment", *segment)],
+        )
+
+    def index_before(self, time: float) -> None:
+        """Puts every record older than that in a segment, which is where retention finds it."""
+        if self._draft.ids and min(self._draft.times) < time:
+            self._finish_draft()
+        if self._finished:
+            self.append([])
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        with schema.failing_to("write", self._path), self._db:
+            yield self._db
+
+    def checkpoint(self) -> dict[str, object]:
+        """A signed statement of all records so far, which are first made to outlast the host."""
+        with schema.failing_to("write", self._path):
+            wal = os.open(f"{self._path}-wal", os.O_RDONLY)
+            try:
+                os.fsync(wal)
+            finally:
+                os.close(wal)
+        return {
+            "records": self.size,
+            "peaks": b64encode(self._tree.peaks).decode(),
+            "key": b64encode(self.key.public).decode(),
+            "signature": b64encode(self.key.sign("checkpoint", *self._tree)).decode(),
+        }
+
+    # Reading
+
+    def position(self, name: str) -> int:
+        """How far the ring or export was at the last append; 0 if it is unknown."""
+        with schema.failing_to("read", self._path):
+            rows = self._db.execute("SELECT position FROM positions WHERE name = ?", [name])
+            return int((rows.fetchone() or [0])[0])
+
+    def bytes_used(self) -> int:
+        with schema.failing_to("read", self._path):
+            pages, free, size = (
+                int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
+                for name in ("page_count", "freelist_count", "page_size")
+            )
+        return (pages - free) * size
 
     def query(self, filter: Filter, after: int = 0, limit: int = 1000) -> Page:
         """The next matching events after the id `after`, in order."""
-        after = _clamped(after)
-        conditions = list(_conditions(filter))
-        where = "".join(f" AND {condition}" for condition, _ in conditions)
-        values = [value for _, values in conditions for value in values]
-        with (
-            self._failing_to("read"),
-            closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True)) as db,
-        ):
-            newest = _newest_id(db)
-            last = max(after, min(newest, after + _PAGE_ROWS))
-            rows = db.execute(
-                "SELECT id, CAST(line AS BLOB) FROM events"
-                f" WHERE id > ? AND id <= ?{where} ORDER BY id",
-                [after, last, *values],
-            )
-            lines, size = [], 0
-            for number, line in rows:
-                lines.append(line)
-                size += len(line)
-                if len(lines) >= limit or size >= _PAGE_BYTES:
-                    last = number
-                    break
-            rows.close()
-        return Page(lines, last, last >= newest)
+        with schema.snapshot(self._path) as db:
+            return query.page(db, filter, after, limit)
 
     def latest(self, filter: Filter, limit: int) -> list[bytes]:
         """The newest matching events, newest first."""
-        conditions = list(_conditions(filter))
-        where = "".join(f" AND {condition}" for condition, _ in conditions)
-        values = [value for _, values in conditions for value in values]
-        with (
-            self._failing_to("read"),
-            closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True)) as db,
-        ):
-            rows = db.execute(
-                f"SELECT CAST(line AS BLOB) FROM events WHERE 1{where} ORDER BY id DESC LIMIT ?",
-                [*values, limit],
-            )
-            return [line for (line,) in rows]
+        with schema.snapshot(self._path) as db:
+            return list(islice(query.newest_first(db, filter), limit))
 
     def close(self) -> None:
-        self._db.close()
-
-    @contextmanager
-    def _failing_to(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, sqlite3.Error) as error:
-            raise self._failure(verb, error) from error
-
-    def _failure(self, verb: str, error: Exception) -> Error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        return Error(f"Can't {verb} the audit log {self._path}: {cause}.")
+        with suppress(Error):
+            self.index_before(math.inf)
+        # The last connection removes the shared memory, for which a full disk would have no room at
+        # the next start. One that can only read leaves it.
+        with suppress(Error), closing(self._db), schema.failing_to("close", self._path):
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            with schema.snapshot(self._path) as last:
+                last.execute("SELECT size FROM head")
+                self._db.close()
 
 
-def _newest_id(db: sqlite3.Connection) -> int:
-    return db.execute("SELECT max(id) FROM events").fetchone()[0] or 0
-
-
-def _row(event: Event) -> tuple[int | str, ...]:
-    # Only int and str, which sqlite3 binds without looking for an adapter.
-    family = "\n".join(("", event.agent, event.instance, *event.lineage, *event.ancestors, ""))
-    target = event.target
-    return (
-        event.id,
-        event.time,
-        -1 if event.owner is None else event.owner,
-        family if family.isascii() else _storable(family),
-        event.op,
-        event.verdict,
-        target if target.isascii() else _storable(target),
-        to_json(event).decode(),
+@cache
+def _insertion(rows: int) -> str:
+    """Takes the id before the first, the joined hashes, and the lines."""
+    values = (
+        f"(?1 + {row + 1}, ?{row + 3}, substr(?2, {row * HASH_SIZE + 1}, {HASH_SIZE}))"
+        for row in range(rows)
     )
-
-
-def _conditions(filter: Filter) -> Iterator[tuple[str, Sequence[int | str]]]:
-    if filter.id is not None:
-        yield "id = ?", [_clamped(filter.id)]
-    if filter.owner is not None:
-        yield "owner = ?", [filter.owner]
-    if filter.agent:
-        yield "instr(family, ?)", [_storable(f"\n{filter.agent}\n")]
-    if filter.since is not None:
-        yield "time >= ?", [_clamped(filter.since)]
-    if filter.until is not None:
-        yield "time <= ?", [_clamped(filter.until)]
-    for column, choices in ("op", filter.ops), ("verdict", filter.verdicts):
-        if choices:
-            yield f"{column} IN ({','.join('?' * len(choices))})", [*map(_storable, choices)]
-    if filter.target:
-        target = _storable(filter.target)
-        if "*" in target or "?" in target:
-            yield "target GLOB ?", [target.replace("[", "[[]")]
-        else:
-            yield "target = ?", [target]
-
-
-# SQLite's text can't hold a surrogate, so each stands as one character of a private-use plane.
-_SURROGATE_STAND_INS = {code: code + 0x100000 for code in range(0xD800, 0xE000)}
-
-
-def _storable(text: str) -> str:
-    return text.translate(_SURROGATE_STAND_INS)
-
-
-def _clamped(number: int) -> int:
-    return max(-_MAX_INTEGER, min(number, _MAX_INTEGER))
+    # With OR FAIL, SQLite keeps no journal to undo this one statement.
+    return f"INSERT OR FAIL INTO events VALUES {', '.join(values)}"

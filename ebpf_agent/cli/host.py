@@ -2,10 +2,11 @@
 
 import socket
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ebpf_agent import paths
+from ebpf_agent.cli.log_options import log_options, state_dir_option
 from ebpf_agent.cli.output import print_lines
 
 
@@ -17,14 +18,7 @@ from ebpf_agent.cli.output import print_lines
     show_envvar=True,
     help="The policy. Without one there is only the built-in baseline profile.",
 )
-@click.option(
-    "--state-dir",
-    type=click.Path(file_okay=False, readable=False, path_type=Path),
-    default=paths.STATE_DIR,
-    envvar="EBPF_AGENT_STATE_DIR",
-    show_envvar=True,
-    help="Where the audit log is kept.",
-)
+@state_dir_option
 @click.option(
     "--sensor",
     type=click.Choice(["auto", "lsm", "fmod_ret"], case_sensitive=False),
@@ -42,7 +36,8 @@ from ebpf_agent.cli.output import print_lines
     show_envvar=True,
     help="This host's name in events.",
 )
-def daemon(policy: Path | None, state_dir: Path, sensor: str, node: str) -> None:
+@log_options
+def daemon(policy: Path | None, state_dir: Path, sensor: str, node: str, **log: Any) -> None:
     """Run the daemon in the foreground.
 
     SIGHUP or a change to the file reloads the policy.
@@ -50,7 +45,7 @@ def daemon(policy: Path | None, state_dir: Path, sensor: str, node: str) -> None
     from ebpf_agent.audit.settings import Settings
     from ebpf_agent.daemon import run
 
-    run(policy, state_dir, sensor, node, Settings())
+    run(policy, state_dir, sensor, node, Settings(**log))
 
 
 @click.command()

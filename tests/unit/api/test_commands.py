@@ -159,6 +159,37 @@ def test_daemon_takes_flags_and_variables(monkeypatch):
     variables = {"EBPF_AGENT_POLICY": "p", "EBPF_AGENT_SENSOR": "lsm", "EBPF_AGENT_NODE": "n1"}
     CliRunner().invoke(main, ["daemon", "--node", "n2"], env=variables)
     assert calls == [(Path("p"), Path("/var/lib/ebpf-agent"), "lsm", "n2", Settings())]
+    variables = {
+        "EBPF_AGENT_LOG_MAX_SIZE": "1.5GiB",
+        "EBPF_AGENT_LOG_MAX_AGE": "0",
+        "EBPF_AGENT_EXPORT_STDOUT": "true",
+        "EBPF_AGENT_OTLP_ENDPOINT": "https://example.com:4318",
+        "EBPF_AGENT_OTLP_HEADERS": "Authorization=Basic%20YQ==, x-team=a\n",
+        "EBPF_AGENT_METRICS_ADDRESS": "[::1]:9464",
+    }
+    CliRunner().invoke(main, ["daemon"], env=variables)
+    headers = ("Authorization", "Basic YQ=="), ("x-team", "a")
+    url = "https://example.com:4318"
+    assert calls[1][-1] == Settings(3 << 29, 0, True, url, headers, ("::1", 9464))
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("--log-max-size", "lots", "like 500M"),
+        ("--log-max-size", "500", "too small"),
+        ("--log-max-age", "30", "as in 30d"),
+        ("--otlp-endpoint", "example.com:4318", "like https://"),
+        ("--otlp-endpoint", "https://bob:hunter2@example.com", "EBPF_AGENT_OTLP_HEADERS"),
+        ("--otlp-headers", "Authorization: hunter2", "NAME=VALUE"),
+        ("--metrics-address", "9464", "like 127.0.0.1:9464"),
+    ],
+)
+def test_a_bad_flag_of_the_daemon_is_explained(monkeypatch, option, value, message):
+    monkeypatch.setitem(sys.modules, "ebpf_agent.daemon", None)
+    result = CliRunner().invoke(main, ["daemon", option, value])
+    assert result.exit_code == 2
+    assert message in result.output and "hunter2" not in result.output
 
 
 @pytest.mark.parametrize(("ok", "status"), [(True, 0), (False, 1)])
