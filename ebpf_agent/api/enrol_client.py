@@ -39,9 +39,9 @@ def history(agent: str) -> Iterator[Reply]:
     return _ask(PATIENCE, ask="history", agent=agent)
 
 
-def watch(instance: str, stream: str, after: int | None, follow: bool) -> Iterator[Reply]:
-    """Yields {"after": id}, and then events, all refusals and waits among them."""
-    return _ask(None, ask="watch", agent=instance, stream=stream, after=after, follow=follow)
+def watch(instance: str, after: int | None, follow: bool) -> Iterator[Reply]:
+    """Yields the events that the instance's `run` may print, and {"after": id} to resume from."""
+    return _ask(None, ask="watch", agent=instance, after=after, follow=follow)
 
 
 def _ask(patience: float | None, /, **request: object) -> Iterator[Reply]:

@@ -1,64 +1,106 @@
-"""Tells a `run` of its agent's refusals, and of its waits for a person."""
+"""Tells a `run` of its agent's refusals, and of its waits for a person.
+
+Where `run`s nest, each line goes to one. A refusal goes to the nearest, whose caller can change
+course, and a wait to the outermost, which is where the person is.
+"""
 
 import asyncio
+import json
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
 from ebpf_agent.api import feed
 from ebpf_agent.api.backend import Backend
 from ebpf_agent.api.lines import send, send_lines
-from ebpf_agent.api.scope import Scope, latest
+from ebpf_agent.api.scope import Scope, latest, unknown
+from ebpf_agent.explain.wording import Event, is_wait
 
 _QUERIES_A_SECOND = 200  # for all the watchers together
+_REMEMBERED = 4096  # printers
+_REGROUPING = 0.5  # seconds in which every `run` finds a restarted daemon
 
 
 @dataclass(frozen=True)
 class Watch:
     agent: str  # an instance
-    stream: str  # names the file that the notices are printed to
     after: int | None = None  # None for a new instance, whose events have just begun
     follow: bool = True
 
 
-_watches: list[Watch] = []
+@dataclass
+class _Printer:
+    """A `run`. It is remembered after it has gone, since an outer one may lag behind it."""
+
+    instance: str
+    id: str | None
+    ancestors: list[str]
+    connections: int = 0
+    sent: int = 0  # the id of the last event
+
+    def prints(self, event: Event) -> bool:
+        is_inside = event["instance"] == self.instance or self.id in event["lineage"][:-1]
+        return is_inside and (self.connections > 0 or event["id"] <= self.sent)
+
+
+_printers: dict[str, _Printer] = {}
 
 
 async def send_notices(
     backend: Backend, scope: Scope, request: Watch, connection: socket.socket
 ) -> None:
-    """The first line says where the events begin, or is null if an outer `run` prints them."""
-    wanted, after = await scope.narrowed(request.agent), request.after
+    """Sends events, and between them {"after": id}, from which to resume."""
+    wanted = await scope.narrowed(request.agent)
+    if not (start := await latest(backend, replace(wanted, ops=["start"]))):
+        raise unknown(request.agent)
+    after = request.after
     if after is None:
-        if _is_printed_above(backend, scope.inside, request.stream):
-            await send(connection, {"after": None})
-            return
-        start = await latest(backend, replace(wanted, ops=["start"]))
-        after = start["id"] if start and start["instance"] == request.agent else 0
-    _watches.append(request)
+        after = start["id"] if start["instance"] == request.agent else 0
+    printer = _printer(backend, request.agent, scope.inside)
+    printer.connections += 1
     try:
         await send(connection, {"after": after})
+        if request.follow and request.after:
+            await asyncio.sleep(_REGROUPING)
         paced = cast(Backend, _Paced(backend))
         async for lines in feed.batches(paced, wanted, after, request.follow):
             scope.confirm()
-            # The last line goes in any case, and tells the client where to resume.
-            await send_lines(connection, [*filter(_may_matter, lines[:-1]), lines[-1]])
+            after = json.loads(lines[-1])["id"]
+            await send_lines(connection, [*_share(printer, lines), b'{"after":%d}' % after])
+            printer.sent = max(printer.sent, after)
     finally:
-        _watches.remove(request)
+        printer.connections -= 1
 
 
-def _may_matter(line: bytes) -> bool:
-    return b'"verdict":"allow"' not in line or b'"op":"approval"' in line
+def _printer(backend: Backend, instance: str, inside: str | None) -> _Printer:
+    if instance not in _printers:
+        if len(_printers) >= _REMEMBERED:
+            _printers.pop(next((k for k, p in _printers.items() if not p.connections), ""), None)
+        agents = {each.instance: each for each in backend.agents(None)} if inside else {}
+        ancestors = []
+        while inside in agents:
+            ancestors.append(inside)
+            inside = agents[inside].parent_instance
+        own = agents.get(instance)
+        _printers[instance] = _Printer(instance, own.id if own else None, ancestors)
+    return _printers[instance]
 
 
-def _is_printed_above(backend: Backend, instance: str | None, stream: str) -> bool:
-    printed = {each.agent for each in _watches if each.stream == stream}
-    if not (instance and printed):
-        return False
-    parents = {each.instance: each.parent_instance for each in backend.agents(None)}
-    while instance and instance not in printed:
-        instance = parents.get(instance)
-    return instance is not None
+def _share(printer: _Printer, lines: Sequence[bytes]) -> list[bytes]:
+    """Of the lines that may be notices, those that no other `run` prints."""
+    lines = [each for each in lines if b'"verdict":"allow"' not in each or b'"approval"' in each]
+    if not lines:
+        return []
+    outer = [_printers[name] for name in printer.ancestors if name in _printers]
+    inner = [each for each in _printers.values() if printer.instance in each.ancestors]
+
+    def is_ours(event: Event) -> bool:
+        if is_wait(event):
+            return not any(each.connections for each in outer)
+        return event["instance"] == printer.instance or not any(p.prints(event) for p in inner)
+
+    return [line for line in lines if not (outer or inner) or is_ours(json.loads(line))]
 
 
 class _Paced:
@@ -69,4 +111,5 @@ class _Paced:
 
     async def stored(self) -> None:
         await self._stored()
-        await asyncio.sleep(len(_watches) / _QUERIES_A_SECOND)
+        watchers = sum(each.connections for each in _printers.values())
+        await asyncio.sleep(watchers / _QUERIES_A_SECOND)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -68,14 +69,20 @@ async def _history(backend: Backend, event: Event) -> tuple[Tree, list[Any]]:
     tree, layers = Tree(), list[Any]()
     if not event["instance"]:
         return tree, layers
-    wanted = Filter(agent=event["instance"], ops=["exec", "start", "bind"])
-    async for lines in feed.batches(backend, wanted, 0, follow=False):
+
+    def absorb(lines: Sequence[bytes]) -> bool:
         for earlier in map(json.loads, lines):
             if earlier["id"] >= event["id"]:
-                return tree, layers
+                return False
             if earlier["instance"] == event["instance"]:
                 tree.add(earlier)
-                layers = earlier.get("layers", layers)
+                layers[:] = earlier.get("layers", layers)
+        return True
+
+    wanted = Filter(agent=event["instance"], ops=["exec", "start", "bind"])
+    async for lines in feed.batches(backend, wanted, 0, follow=False):
+        if not await asyncio.to_thread(absorb, lines):
+            break
     return tree, layers
 
 

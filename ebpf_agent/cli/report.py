@@ -1,5 +1,6 @@
 """`report`: a page about one agent's run."""
 
+import gc
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ def write_report(replies: Iterable[dict[str, Any]], path: Path | None) -> None:
     from ebpf_agent.explain.page import render
     from ebpf_agent.explain.summary import Summary
 
+    gc.disable()  # Nothing here is garbage, and looking for it would take half of the time.
     summary = Summary()
     for reply in replies:
         if "op" in reply:

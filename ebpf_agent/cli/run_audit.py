@@ -39,11 +39,14 @@ class Audit:
                 # The supervisor has left all signals blocked.
                 if time.monotonic() > deadline or signal.sigtimedwait(_ENDING, 0.2):
                     raise Error(f"the command ran, but its events can't be read: {error}") from None
-        if self._lost:
-            self._stderr.say(f"this host lost {count(self._lost, 'event')} during the run")
         failing = VIOLATIONS[VIOLATIONS.index(self._fail_on) :] if self._fail_on else ()
         if found := sum(self._verdicts[verdict] for verdict in failing):
             self._stderr.say(f"--fail-on {self._fail_on}: {count(found, 'violation')}")
+        if self._lost:
+            loss = f"this host lost {count(self._lost, 'event')} during the run"
+            if failing and not found:
+                raise Error(f"{loss}, so --fail-on can't tell that there was no violation")
+            self._stderr.say(loss)
         return not found
 
     def _read(self, instance: str) -> None:

@@ -15,15 +15,15 @@ class SharedStderr:
     """Make it before opening anything: if the descriptor is closed, the next file takes it."""
 
     def __init__(self) -> None:
-        self.identity: str | None = None
+        self.is_open = False
         self._patience = _PATIENCE
         with suppress(OSError):
-            status = os.fstat(_FD)
-            self.identity = f"{status.st_dev}:{status.st_ino}"
+            os.fstat(_FD)
+            self.is_open = True
 
     def say(self, message: str) -> None:
         """Drops the line if there is no room for it."""
-        if not self.identity:
+        if not self.is_open:
             return
         with suppress(OSError, termios.error):
             is_raw = os.isatty(_FD) and not termios.tcgetattr(_FD)[1] & termios.OPOST

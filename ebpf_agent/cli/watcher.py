@@ -12,7 +12,7 @@ from ebpf_agent.errors import Error
 from ebpf_agent.explain.notices import Notices
 
 _PATIENCE = 3  # seconds for which a stalled daemon may hold up the command's start, or our exit
-_RETRY = 0.5  # seconds
+_RETRY = 0.2  # seconds
 
 
 class Watcher:
@@ -21,7 +21,7 @@ class Watcher:
     def __init__(self, stderr: SharedStderr, quiet: bool) -> None:
         self.instance = ""  # stays so if the child could not enrol
         self._stderr = stderr
-        self._stream = None if quiet else stderr.identity
+        self._quiet = quiet or not stderr.is_open
         self._ours, self._childs = socket.socketpair()
         self._introduced = threading.Event()
         self._lock = threading.Lock()
@@ -29,7 +29,7 @@ class Watcher:
         self._after: int | None = None
 
     def introduce(self, instance: str) -> None:
-        """Returns once the parent watches, which any `run` inside the agent needs to know."""
+        """Returns once the parent watches, so that no outer `run` prints in its place."""
         self._ours.close()
         self._childs.settimeout(_PATIENCE)
         with self._childs, suppress(OSError):
@@ -42,7 +42,7 @@ class Watcher:
         try:
             threading.Thread(target=self._follow, daemon=True).start()
         except RuntimeError:  # The limit on processes is reached.
-            self._stream = None
+            self._quiet = True
             self._follow()
 
     def finish(self) -> None:
@@ -57,7 +57,7 @@ class Watcher:
         with self._ours:
             with suppress(OSError):
                 self.instance = self._ours.recv(256).decode()
-            if self.instance and self._stream:
+            if self.instance and not self._quiet:
                 self._notices = Notices(self.instance)
             self._introduced.set()
             while self._notices:
@@ -79,7 +79,7 @@ class Watcher:
                 self._stderr.say(line)
 
     def _listen(self, follow: bool) -> None:
-        for reply in watch(self.instance, self._stream or "", self._after, follow):
+        for reply in watch(self.instance, self._after, follow):
             with self._lock:  # Both threads may be sent the same events.
                 if not self._notices:
                     return
@@ -90,6 +90,4 @@ class Watcher:
                             self._stderr.say(line)
                 elif "after" in reply:
                     self._ours.close()
-                    if reply["after"] is None:  # An outer `run` prints to the same place.
-                        self._notices = None
-                    self._after = self._after or reply["after"]
+                    self._after = max(self._after or 0, reply["after"])

@@ -35,7 +35,7 @@ def _peel(script: str) -> str:
         body = _GEMINI_BODY.match(script, start.end())
         return body[1].strip().removesuffix(";") if body else script[start.end() :]
     if "shell_snapshots/" in script or "__CODEX_" in script:
-        quoted = _CODEX.search(script)
+        quoted = _CODEX.match(script, script.find("\nexec '"))
     else:
         quoted = _CLAUDE.search(script) if "shell-snapshots/" in script else None
     return shlex.split(quoted[1])[0] if quoted else script

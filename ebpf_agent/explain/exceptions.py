@@ -49,26 +49,44 @@ def check_possible(event: Event) -> None:
 
 def edits(event: Event, layers: Sequence[Any], policy: Policy, compiled: Compiled) -> list[Edit]:
     """`layers` are those of the instance's `start` and `bind` events."""
-    allowed: dict[str, RuleInfo] = {}  # by the profile in which the rule is written
+    allowed: dict[str, None] = {}  # the profiles in which the rules are written
     dropped: dict[str, list[str]] = {}  # built-in rules, by the profile that must do without them
-    for layer in layers:
-        for rule in _obstacles(event, layer["profile"], layer["workspace"], compiled):
-            if rule.profile == protection.NAME:
-                raise NoExceptionError(_PROTECTED)
-            if rule.file == policy.file:
-                allowed.setdefault(rule.profile, rule)
-            else:
-                dropped.setdefault(layer["profile"], []).append(rule.id)
-    found = [_allow(event, profile, policy) for profile in allowed]
-    found += [_drop(profile, ids, policy) for profile, ids in dropped.items()]
-    if found:
-        return found
-    if event["policy"] != policy.digest:
-        raise NoExceptionError("The policy has changed since, and no longer forbids this.")
+    for profile, rule in _all_obstacles(event, layers, policy, compiled):
+        if rule.profile == protection.NAME:
+            raise NoExceptionError(_PROTECTED)
+        if rule.file == policy.file:
+            allowed[rule.profile] = None
+        else:
+            dropped.setdefault(profile, []).append(rule.id)
+    return [
+        *(_allow(event, profile, policy) for profile in allowed),
+        *(_drop(profile, ids, policy) for profile, ids in dropped.items()),
+    ]
+
+
+def _all_obstacles(
+    event: Event, layers: Sequence[Any], policy: Policy, compiled: Compiled
+) -> list[tuple[str, RuleInfo]]:
+    """Each with the profile through which it binds the agent."""
+    # The walker trusts any program that a rule excepts, and the kernel may not have.
+    for attempt in event, event | {"program": None}:
+        found = [
+            (layer["profile"], rule)
+            for layer in layers
+            for rule in _obstacles(attempt, layer["profile"], layer["workspace"], compiled)
+        ]
+        if event["policy"] != policy.digest and not found:
+            raise NoExceptionError("The policy has changed since, and no longer forbids this.")
+        if event["policy"] != policy.digest or any(_is_own(event, rule) for _, rule in found):
+            return found
     raise NoExceptionError(
-        "The rule holds through another name of this file, or for this process alone, so allowing "
-        "this name would change nothing. Change the rule itself."
+        "The rule holds through another name of this file, so allowing this name would change "
+        "nothing. Change the rule itself."
     )
+
+
+def _is_own(event: Event, rule: RuleInfo) -> bool:
+    return (rule.id, rule.profile) == (event["rule"], event.get("profile"))
 
 
 def _obstacles(
@@ -81,8 +99,7 @@ def _obstacles(
     left = replace(compiled, profiles={name: profile})
     while (verdict := _judge(event, name, workspace, left)).action != Action.ALLOW and verdict.rule:
         rule = verdict.rule
-        is_own = (rule.id, rule.profile) == (event["rule"], event.get("profile"))
-        if is_own or verdict.refused:
+        if _is_own(event, rule) or verdict.refused:
             yield rule
         number = compiled.rules.index(rule)
         profile.layer_of[number] = 0

@@ -1,5 +1,6 @@
 """Rebuilds who started what from the execs in the log."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -39,7 +40,7 @@ class Tree:
             return actor
         args = event.get("args") or [event["target"]]
         command = real_command(event["target"], args, args[0])
-        if actor and actor.command == command:
+        if actor and actor.command in self._spellings(event, command):
             process = actor
         else:
             process = Process(command, event, actor)
@@ -48,6 +49,15 @@ class Tree:
             self._latest[event["pid"]] = event["ppid"], process
             self._firsts.setdefault(event["instance"], process)
         return process
+
+    def _spellings(self, event: Event, command: str) -> Iterator[str]:
+        """What the exec before this one would have been called, were both one command."""
+        lines = [command]
+        if event["pid"] in self._latest:  # An interpreter puts up to two words before its script.
+            lines += (shlex.join(event.get("args", ())[words:]) for words in (1, 2))
+        for line in lines:
+            yield line
+            yield line[line.partition(" ")[0].rfind("/") + 1 :]  # as found on the PATH
 
     def _actor(self, event: Event) -> Process | None:
         """A fork leaves no record, so a process that has made no exec counts as its parent."""

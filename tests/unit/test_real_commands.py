@@ -68,3 +68,6 @@ def test_the_tree():
     assert step(4, 99) == ["cc", "make all", "agent"]  # an orphan
     assert step(4, 1, "ls") == ["ls", "agent"]  # the pid again
     assert step(9, 8) == ["agent"]
+    step(5, 1, "sh", "-c", "deploy now")
+    assert step(6, 5, "/opt/deploy", "now") == ["deploy now", "agent"]
+    assert step(6, 5, "/bin/sh", "-e", "/opt/deploy", "now") == ["deploy now", "agent"]

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from ebpf_agent import paths
-from ebpf_agent.api import peers, server
+from ebpf_agent.api import notices, peers, server
 from ebpf_agent.api.backend import AgentInfo, Killed, Status
 from ebpf_agent.audit.event import Event
 from ebpf_agent.audit.store import Store
@@ -159,6 +159,7 @@ def daemon(run_dir, tmp_path, monkeypatch):
                 await stop.wait()
 
     def start_up():
+        notices._printers.clear()
         ready, stop = threading.Event(), asyncio.Event()
         thread = threading.Thread(target=lambda: asyncio.run(serve(ready, stop)), daemon=True)
 

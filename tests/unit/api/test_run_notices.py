@@ -65,13 +65,19 @@ def test_quiet(daemon, running):
     assert finish(process) == (7, "")
 
 
-@pytest.mark.parametrize(("outer", "redirect"), [((), ""), (("-q",), ""), ((), "2>&1")])
-def test_a_nested_run_prints_each_line_once_in_each_place(daemon, cli, running, outer, redirect):
-    inner = ("sh", "-c", f'"$@" {redirect}', "sh", *cli.argv, "run", "--id", "b", *WAIT)
-    process, agent = running(*outer, command=inner)
+@pytest.mark.parametrize(
+    ("outer", "inner", "refusal", "wait"),
+    [((), (), "inner", "outer"), (("-q",), (), "inner", "inner"), ((), ("-q",), "outer", "outer")],
+)
+def test_nested_runs_print_each_line_once(daemon, cli, running, outer, inner, refusal, wait):
+    command = ("sh", "-c", '"$@" 2>&1', "sh", *cli.argv, "run", "--id", "b", *inner, *WAIT)
+    process, agent = running(*outer, command=command)
     daemon.refuse(agent)
-    output, errors = process.communicate("\n", timeout=60)
-    assert (output.count("for b:"), errors.count("for b:")) == (bool(redirect), 1)
+    daemon.refuse(daemon.add("c", under=agent))
+    daemon.act(agent, op="approval", more={"state": "waiting", "approval": "k3"})
+    streams = dict(zip(["inner", "outer"], process.communicate("\n", timeout=60), strict=True))
+    for text, place in ("for b:", refusal), ("for c:", refusal), ("approve k3", wait):
+        assert [name for name, all in streams.items() for _ in range(all.count(text))] == [place]
 
 
 def test_a_restart_of_the_daemon_loses_and_repeats_nothing(daemon, running):
@@ -118,11 +124,12 @@ def test_a_useless_stderr_changes_nothing(daemon, cli, running, state):
 
 def test_watchers_leave_room_to_enrol_and_go_when_they_hang_up(daemon, monkeypatch, eventually):
     monkeypatch.setattr(listener, "CONNECTIONS_FOR_ROOT", 2)
+    daemon.act(daemon.add("a"), op="start")
     with ExitStack() as stack:
         for _ in range(3):
-            assert next(stack.enter_context(closing(watch("0000", "", 0, follow=True))))
+            assert next(stack.enter_context(closing(watch("0000", 0, follow=True))))
         assert enrol("a")
-    eventually(lambda: not notices._watches)
+    eventually(lambda: not notices._printers["0000"].connections)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +152,13 @@ def test_fail_on_never_passes_for_want_of_a_daemon(daemon, running):
             process.wait(0.3)
         process.terminate()  # rather than wait for the daemon to come back
     assert (process.returncode, "can't be read" in process.stderr.read()) == (125, True)
+
+
+def test_fail_on_never_passes_over_lost_events(daemon, running):
+    process, _ = running("--fail-on", "deny")
+    daemon.happen(op="gap", agent="", count=3)
+    status, errors = finish(process)
+    assert (status, "lost 3 events" in errors) == (125, True)
 
 
 def test_the_report_replaces_a_planted_link(daemon, running, tmp_path):

@@ -54,7 +54,7 @@ def test_who_may_ask_about_whom(daemon, agents, uid, inside, visible):
     assert answered(lambda n: list(history(agents[n].instance)), range(4)) == visible
 
     def watched(n):
-        if not any("op" in reply for reply in watch(agents[n].instance, "", 0, follow=False)):
+        if not any("op" in reply for reply in watch(agents[n].instance, 0, follow=False)):
             raise NotFoundError
 
     assert answered(watched, range(4)) == visible

@@ -39,9 +39,9 @@ def judge(loaded, profile, op, target, args=(), host=None):
     return walker.check(loaded.compiled, profile, op, target, args[1:], **options)
 
 
-def offered(loaded, profile, op, target, args=(), host=None):
+def offered(loaded, profile, op, target, args=(), host=None, program="/bin/x"):
     rule = judge(loaded, profile, op, target, args, host).rule
-    event = {"id": 7, "op": op, "target": target, "args": args, "host": host, "program": "/bin/x"}
+    event = {"id": 7, "op": op, "target": target, "args": args, "host": host, "program": program}
     event |= {"rule": rule.id, "profile": rule.profile, "policy": loaded.policy.digest}
     check_possible(event)
     return edits(event, [{"profile": profile, "workspace": "/w"}], loaded.policy, loaded.compiled)
@@ -92,6 +92,11 @@ def test_it_admits_the_operation_and_not_its_neighbour(policy, profile, operatio
     assert judge(after, profile, *operation).action.name == "ALLOW"
     assert judge(after, profile, *neighbour).action.name != "ALLOW"
     assert not judge(after, "own", "write", "/etc/crontab").refused
+
+
+def test_an_excepted_program_that_the_kernel_did_not_trust_gets_one_too(policy):
+    [edit] = offered(policy(POLICY), "team", "read", "/etc/shadow", program="/usr/bin/su")
+    assert edit.yaml == 'without: ["no-password-hashes"]\n'
 
 
 def test_with_no_policy_file_it_is_a_whole_one(policy):
