@@ -11,7 +11,7 @@ from ebpf_agent.explain.summary import Row, Summary, Tally
 
 SLOTS = 120  # of the timeline
 _LANES = {
-    "exec": "Commands",
+    "exec": "Execs",
     "read": "Reads",
     "write": "Writes",
     "connect": "Network",
