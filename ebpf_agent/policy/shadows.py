@@ -2,64 +2,61 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import product
 
 from ebpf_agent.abi import Action, Callers, Op, RuleFlag
 from ebpf_agent.policy import globs
 from ebpf_agent.policy.addresses import Network
+from ebpf_agent.policy.automaton import Wildcard
 from ebpf_agent.policy.inclusion import Atoms, Index, atoms
 from ebpf_agent.policy.model import Rule
 
 # A target is a pattern of one of these kinds, a network, or every peer.
 Target = tuple[str, Atoms] | Network | None
+_Prefix = tuple[int, int, int]  # the IP version, the length and the bits
+
+_ANYWHERE = ord("/"), Wildcard.DIRECTORIES
 
 
 class Targets:
     """The targets of some rules, for finding those rules that take in another's."""
 
     def __init__(self, rules: Iterable[Rule] = ()) -> None:
-        self._patterns: defaultdict[str, Index[Rule]] = defaultdict(Index)
-        self._networks: defaultdict[tuple[int, int, int], list[Rule]] = defaultdict(list)
-        self._on_every_peer: defaultdict[int, list[Rule]] = defaultdict(list)  # by port
+        # By port, where None stands for all.
+        self._patterns: dict[tuple[int | None, str], Index[Rule]] = defaultdict(Index)
+        self._peers: dict[tuple[int | None, _Prefix | None], list[Rule]] = defaultdict(list)
         for rule in rules:
             self.add(rule)
 
     def add(self, rule: Rule) -> None:
-        for target in _targets(rule):
-            if target is None:
-                for port in rule.ports:
-                    self._on_every_peer[port].append(rule)
-            elif isinstance(target, tuple):
-                self._patterns[target[0]].add(target[1], rule)
+        for target, port in product(_targets(rule), rule.ports or (None,)):
+            if isinstance(target, tuple):
+                self._patterns[port, target[0]].add(target[1], rule)
             else:
-                self._networks[_prefix(target, target.prefixlen)].append(rule)
+                prefix = None if target is None else _prefix(target, target.prefixlen)
+                self._peers[port, prefix].append(rule)
 
     def covering(self, rule: Rule, op: Op) -> list[Rule]:
         """Return rules that between them match all that `rule` does of `op`, or else none."""
         found = []
-        for target in _targets(rule):
-            rivals = [other for other in self._including(target) if _is_as_wide(other, rule, op)]
-            for port in rule.ports or (None,):
-                fitting = [other for other in rivals if not other.ports or port in other.ports]
-                if port is not None and op in (Op.CONNECT, Op.LISTEN):
-                    on_port = self._on_every_peer.get(port, ())
-                    fitting += (other for other in on_port if _is_as_wide(other, rule, op))
-                if not fitting:
-                    return []
-                found.append(min(fitting, key=lambda other: other.info.line))
+        for target, port in product(_targets(rule), rule.ports or (None,)):
+            rivals = (other for each in {port, None} for other in self._including(target, each))
+            fitting = [other for other in rivals if _is_as_wide(other, rule, op)]
+            if not fitting:
+                return []
+            found.append(min(fitting, key=lambda other: other.info.line))
         return found
 
-    def _including(self, target: Target) -> Iterator[Rule]:
+    def _including(self, target: Target, port: int | None) -> Iterator[Rule]:
+        yield from self._peers.get((port, None), ())
         if isinstance(target, tuple):
             kind, pattern = target
-            yield from self._patterns[kind].including(pattern)
-            if kind == "workspace":  # which may be anywhere
-                yield from self._patterns["path"].including((*_ANYWHERE, *pattern[1:]))
+            yield from self._patterns[port, kind].including(pattern)
+            if kind == "workspace":
+                yield from self._patterns[port, "path"].including((*_ANYWHERE, *pattern[1:]))
         elif target is not None:
             for length in range(target.prefixlen + 1):
-                yield from self._networks.get(_prefix(target, length), ())
-
-
-_ANYWHERE = atoms(globs.path_pattern(("**", b"x")))[:2]
+                yield from self._peers.get((port, _prefix(target, length)), ())
 
 
 def shadowed(rules: Iterable[Rule]) -> Iterator[tuple[Rule, list[Rule]]]:
@@ -69,7 +66,8 @@ def shadowed(rules: Iterable[Rule]) -> Iterator[tuple[Rule, list[Rule]]]:
         coverings = [earlier.covering(rule, op) for op in rule.ops if op is not Op.LOOKUP]
         if all(coverings):
             yield rule, [other for covering in coverings for other in covering]
-        earlier.add(rule)
+        else:
+            earlier.add(rule)
 
 
 def _targets(rule: Rule) -> list[Target]:
@@ -79,10 +77,10 @@ def _targets(rule: Rule) -> list[Target]:
         targets.append((kind, atoms(globs.path_pattern(glob.parts))))
     targets += (("abstract", atoms(globs.text_pattern(name))) for name in rule.abstract_names)
     targets += (("host", atoms(globs.text_pattern(name))) for name in rule.hosts)
-    return targets or [None]
+    return targets if targets or not rule.ports else [None]
 
 
-def _prefix(network: Network, length: int) -> tuple[int, int, int]:
+def _prefix(network: Network, length: int) -> _Prefix:
     return network.version, length, int(network.network_address) >> network.max_prefixlen - length
 
 
