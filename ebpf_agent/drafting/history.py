@@ -13,6 +13,7 @@ import msgspec
 from ebpf_agent.errors import InputError
 
 OPERATIONS = frozenset({"exec", "read", "write", "connect", "listen"})
+LOSSES = "gap", "retention"
 REDACTED = "[REDACTED]"
 SECOND_NAME = "Under this name the file"  # how the reason for refusing a rename or link starts
 MAX_LINE = 4 << 20
@@ -49,10 +50,11 @@ class Entry(msgspec.Struct, gc=False):
     truncated: bool = False
     profile: str | None = None
     layers: tuple[Binding, ...] = ()
+    removed: int = 0
 
 
 class Selection(NamedTuple):
-    """Gaps and earlier enrolments come with it, since they bear on what is selected."""
+    """Losses and earlier enrolments come with it, since they bear on what is selected."""
 
     agent: str | None = None
     since: int | None = None  # nanoseconds since 1970
@@ -73,7 +75,7 @@ def from_daemon(selection: Selection) -> Iterator[Entry]:
         batches = chain(
             daemon.events(agent=agent, ops=_ENROLMENTS, until=since - 1) if since else (),
             daemon.events(agent=agent, since=since, until=until),
-            daemon.events(ops=["gap"], since=since, until=until) if agent else (),
+            daemon.events(ops=LOSSES, since=since, until=until) if agent else (),
         )
         yield from _entries(chain.from_iterable(batches), "the daemon's log")
 
@@ -86,7 +88,7 @@ def from_file(file: BinaryIO, selection: Selection) -> Iterator[Entry]:
     for entry in _entries(lines, getattr(file, "name", "-")):
         if entry.time > until or (entry.time < since and entry.op not in _ENROLMENTS):
             continue
-        if agent is None or entry.op == "gap" or agent == entry.agent or agent in entry.lineage:
+        if agent is None or entry.op in LOSSES or agent == entry.agent or agent in entry.lineage:
             yield entry
             continue
         # The agent may be given by its instance, which its sub-agents' events don't name.
@@ -177,9 +179,12 @@ class Gaps:
 
     def __init__(self) -> None:
         self._gaps: list[Entry] = []
+        self.removed = 0  # by retention, which does not say whose they were
 
     def add(self, entry: Entry) -> None:
-        self._gaps.append(entry)
+        if entry.op == "gap":
+            self._gaps.append(entry)
+        self.removed += entry.removed
 
     def between(self, first: str, last: str) -> int:
         try:

@@ -52,7 +52,7 @@ class Learner:
     def learn(self, entries: Iterable[Entry], name: str | None) -> Draft:
         gaps, first, last, agent, seen = Gaps(), "", "", "", set()
         for entry in entries:
-            if entry.op == "gap":
+            if entry.op in history.LOSSES:
                 gaps.add(entry)
                 continue
             first, last = first or entry.time, entry.time

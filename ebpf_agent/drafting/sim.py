@@ -33,6 +33,7 @@ class Doubt(Enum):
     NOT_FOR_RULES = "operation", "not replayed: unresolved, in quarantine, a raw socket or a rename"
     UNRECORDED_READS = "run", "with no allowed read in the log; add read to the profile's record"
     GAPS = "event", "lost in gaps"
+    RETENTION = "event", "of this host removed by retention, perhaps some of these runs'"
     HIDDEN_TEXT = "operation", "judged with a redacted or truncated target or arguments"
     INVOKED_PATH = "exec", "judged by the invoked path, which is guessed from the first argument"
     UNKNOWN_HOST = "connect", "judged by address alone, since no name was recorded"
@@ -116,7 +117,7 @@ class Simulation:
         for entry in _without_twins(entries):
             if entry.op in history.OPERATIONS:
                 self._replay(entry, counts=entry.time >= since)
-            elif entry.op == "gap":
+            elif entry.op in history.LOSSES:
                 gaps.add(entry)
                 continue
             else:
@@ -125,6 +126,7 @@ class Simulation:
         runs = [run for run in self._runs.values() if run.replayed]
         result.runs = len(runs)
         result.doubts[Doubt.GAPS] = gaps.between(max(first, since), last)
+        result.doubts[Doubt.RETENTION] = gaps.removed
         if self._used & self._profiles_with(lambda rule: Op.READ in rule.ops):
             result.doubts[Doubt.UNRECORDED_READS] = sum(not run.records_reads for run in runs)
         result.doubts[Doubt.REPEATS] = sum(bool(run.marks) for run in self._runs.values())

@@ -5,6 +5,7 @@ from ebpf_agent.drafting.history import Binding, Entry, timestamp
 from ebpf_agent.drafting.judge import Judge
 from ebpf_agent.policy import walker
 from tests.globs import random_paths, random_pattern
+from tests.unit.api.conftest import daemon, run_dir  # noqa: F401 (fixtures)
 
 NO_DATA = "file: {path: /srv/data/**}, action: deny"
 DENIED = {"verdict": "deny", "rule": "old"}
@@ -80,6 +81,20 @@ def test_a_run_that_started_before_since(log, sim):
     assert (result.replayed, result.groups[0]["examples"][0]["target"]) == (1, "/srv/late")
 
 
+def test_the_daemons_log_gives_earlier_starts_and_the_hosts_gaps(daemon, command, tmp_path):  # noqa: F811
+    layers = [{"profile": "p", "workspace": "/srv"}]
+    daemon.happen(op="start", target="p", more={"layers": layers}, time=10**18)
+    daemon.happen(target="/srv/early", time=10**18)
+    daemon.happen(target="/srv/late\udcff")
+    daemon.happen(target="/srv/others", agent="other", lineage=("other",))
+    daemon.happen(op="gap", count=4, agent="", lineage=(), owner=None)
+    rule = "{id: a, file: {path: '${workspace}/*'}, action: deny}"
+    (file := tmp_path / "new.yaml").write_text(f"version: 1\nprofiles: {{p: {{rules: {rule}}}}}")
+    result = command("sim", file, "--agent", "lead", "--since", "7d")
+    assert (result.exit_code, "1 new denial," in result.stdout) == (1, True)
+    assert r"/srv/late\xff" in result.stdout and "4 events lost in gaps" in result.stdout
+
+
 def test_it_says_what_the_log_could_not_tell(log, sim):
     log.add("read", "/srv/a", instance="lost")
     log.start()
@@ -89,6 +104,7 @@ def test_it_says_what_the_log_could_not_tell(log, sim):
     log.add("connect", "192.0.2.1:443", "192.0.2.53:53")
     log.add("connect", "raw socket", **DENIED)
     log.add("gap", "", count=7, agent="", instance="", lineage=())
+    log.add("retention", "", more={"removed": 9}, agent="", instance="", lineage=())
     log.add("exec", "/usr/bin/pip", args=["pip"])
     result = sim(
         "exec: {args: [--token=x]}, action: deny",
@@ -102,6 +118,7 @@ def test_it_says_what_the_log_could_not_tell(log, sim):
         "not-for-rules": 1,
         "unrecorded-reads": 1,
         "gaps": 7,
+        "retention": 9,
         "hidden-text": 2,
         "invoked-path": 1,
         "unknown-host": 1,
