@@ -4,9 +4,10 @@ import asyncio
 import json
 import logging
 import os
+import re
 import select
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Protocol
@@ -17,6 +18,7 @@ from ebpf_agent.errors import Error
 
 _PAGE = 1000
 _PAUSE = 0.2  # seconds in which a page may fill
+_NOT_ASCII = re.compile(r"[^\n -~]+")
 _FIRST_RETRY, _LAST_RETRY = 0.5, 30
 
 log = logging.getLogger(__name__)
@@ -104,12 +106,12 @@ class Stream:
         return len(lines)
 
     def _write(self, lines: Sequence[bytes], written: Future[None]) -> None:
-        left = memoryview(b"\n" * self._torn + b"\n".join(map(_harmless, lines)) + b"\n")
         try:
-            while left:
-                select.select([], [self._descriptor], [])  # it may have been made non-blocking
-                done = os.write(self._descriptor, left)
-                self._torn, left = left[done - 1] != ord("\n"), left[done:]
+            for piece in _pieces(b"\n" * self._torn + _harmless(b"\n".join(lines)) + b"\n"):
+                while piece:
+                    select.select([], [self._descriptor], [])  # it may be non-blocking
+                    done = os.write(self._descriptor, piece)
+                    self._torn, piece = piece[done - 1 : done] != b"\n", piece[done:]
         except OSError as error:
             written.set_exception(Error(f"can't write: {error.strerror}"))
         else:
@@ -119,8 +121,17 @@ class Stream:
         pass
 
 
-def _harmless(line: bytes) -> bytes:
-    """In ASCII, as it may reach a terminal."""
-    if line.isascii() and b"\x7f" not in line:
-        return line
-    return json.dumps(json.loads(line), separators=(",", ":")).encode()
+def _pieces(text: bytes) -> Iterator[bytes]:
+    """Whole lines, as many as a pipe takes at once: neither SIGKILL nor stderr can split those."""
+    start = 0
+    while start < len(text):
+        end = text.rfind(b"\n", start, start + select.PIPE_BUF) + 1 or text.index(b"\n", start) + 1
+        yield text[start:end]
+        start = end
+
+
+def _harmless(text: bytes) -> bytes:
+    """The same JSON in ASCII, as it may reach a terminal."""
+    if text.isascii() and b"\x7f" not in text:
+        return text
+    return _NOT_ASCII.sub(lambda m: json.dumps(m[0])[1:-1], text.decode(errors="replace")).encode()

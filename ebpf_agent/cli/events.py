@@ -10,6 +10,7 @@ from ebpf_agent.cli.options import json_option, moment
 from ebpf_agent.cli.output import print_json_lines, print_lines
 
 _VERDICTS = click.Choice(["allow", "flag", "deny", "kill"], case_sensitive=False)
+_DETAILS = "state", "approval", "approver", "mark", "records", "removed"
 
 
 @click.command()
@@ -53,6 +54,8 @@ def describe(event: dict[str, Any]) -> str:
         line += f" {shlex.join([event['target'], *event.get('args', ())[1:]])}"
     if (host := event.get("host")) and not event["target"].startswith(host):
         line += f" ({host})"
+    if details := [f"{key} {shlex.quote(str(event[key]))}" for key in _DETAILS if event.get(key)]:
+        line += f" ({', '.join(details)})"
     if event.get("truncated"):
         line += " (truncated)"
     if event["count"] > 1:

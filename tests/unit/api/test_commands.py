@@ -113,8 +113,10 @@ def test_an_event_in_words(daemon, cli):
         reason="No.",
         count=2,
     )
+    daemon.happen(time=10**18, op="retention", agent="", more={"removed": 12})
     assert cli("events").stdout == (
         "2001-09-09T01:46:40.000Z (deny) lead[7] exec /bin/sh -c 'a b' (2 times)  # r: No.\n"
+        "2001-09-09T01:46:40.000Z allow  -[0] retention (removed 12)\n"
     )
 
 
