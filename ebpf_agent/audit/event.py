@@ -95,6 +95,7 @@ class Facts(msgspec.Struct, gc=False):
 
 
 _EPOCH, _MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
+_DIGITS = [f"{number:03}" for number in range(1000)]  # twice as fast as formatting each
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Facts).decode
 
@@ -106,16 +107,18 @@ def to_json(event: Event) -> bytes:
 
 def to_lines(events: Iterable[Event]) -> list[bytes]:
     lines = []
-    seconds = second = ""
+    start = end = 0
+    second = ""
     for event in events:
-        digits = str(event.time).zfill(10)  # slicing text is twice as fast as dividing and padding
-        if digits[:-9] != seconds:
-            seconds = digits[:-9]
-            second = strftime("%Y-%m-%dT%H:%M:%S", gmtime(int(seconds)))
+        if not start <= event.time < end:
+            seconds = event.time // 10**9
+            start, end = seconds * 10**9, (seconds + 1) * 10**9
+            second = strftime("%Y-%m-%dT%H:%M:%S", gmtime(seconds))
+        micros = (event.time - start) // 1000
         is_exec = event.op == "exec"
         line = _Line(
             event.id,
-            f"{second}.{digits[-9:-3]}Z",
+            f"{second}.{_DIGITS[micros // 1000]}{_DIGITS[micros % 1000]}Z",
             event.node,
             event.agent,
             event.instance,

@@ -17,6 +17,7 @@ from ebpf_agent.errors import Error
 from ebpf_agent.kernel.sensor import Sensor
 
 _BATCH_BYTES = 1 << 19
+_ACTED_ON = frozenset((Action.REVIEW, Action.KILL_AGENT))
 _REPEATED = ("gap", "checkpoint")  # are tried again, and so are never lost
 _PAUSE = 0.05  # seconds between batches while records keep coming
 _target, _program = attrgetter("target"), attrgetter("program")
@@ -149,7 +150,7 @@ class Recorder:
             boot_time = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
             events = []
             for record in self._decoder.decode(raw, boot_time):
-                if record.on_wire or record.action in (Action.REVIEW, Action.KILL_AGENT):
+                if record.on_wire or record.action in _ACTED_ON:
                     self._act(record)
                 events.append(record.event)
             self.lag = max(0, time.time_ns() - events[0].time) / 1e9 if events else 0

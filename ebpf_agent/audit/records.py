@@ -3,9 +3,13 @@
 import socket
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import repeat
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
 
 from ebpf_agent import abi
 from ebpf_agent.abi import Action, EventFlag, Op
@@ -17,7 +21,9 @@ if TYPE_CHECKING:
     from ebpf_agent.kernel.generations import Generation
 
 HEADER = struct.Struct("=2Q6I4H3B5x")  # abi.Event, which ctypes reads several times slower
+_unpack, _ARGS_AT = HEADER.unpack_from, HEADER.size
 _TIME = abi.Event.time.size
+_ANY_BYTES = "surrogateescape"
 
 _OPS = {op: op.name.lower().removeprefix("unix_") for op in Op} | dict.fromkeys(
     (Op.LOOKUP, Op.RAW_SOCKET), "connect"
@@ -35,7 +41,7 @@ _QUARANTINED = "This agent is in quarantine, and may only read."
 _SECOND_NAME = "Under this name the file, or something beneath it, would escape the rule."
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, gc=False):
     """An event that is not yet redacted, and what is needed to act on it."""
 
     event: Event
@@ -46,19 +52,13 @@ class Record(NamedTuple):
     on_wire: bool  # the kernel could only drop a packet
 
 
-class _Verdict(NamedTuple):
-    op: str
-    verdict: str
-    enforced: bool
-    rule: str
-    reason: str
-    policy: str
+class _Verdict(msgspec.Struct):
+    event: Event  # with the fields that follow from the verdict alone
     action: int
     info: RuleInfo | None
     is_address: bool
-    truncated: bool
+    has_cwd: bool
     on_wire: bool
-    source: tuple[str, str] | None
 
 
 class Decoder:
@@ -68,55 +68,37 @@ class Decoder:
         self._node, self._instances, self._generations = node, instances, generations
         self._verdict = lru_cache(maxsize=4096)(self._explain)
 
-    def decode(self, records: Iterable[bytes], boot_time: int) -> Iterator[Record]:
+    def decode(self, records: Sequence[bytes], boot_time: int) -> Iterator[Record]:
         """Records that differ only in their time fold into the first."""
-        firsts: dict[bytes, bytes] = {}
-        repeats: Counter[bytes] = Counter()
-        for record in records:
-            if firsts.setdefault(record[_TIME:], record) is not record:
-                repeats[record[_TIME:]] += 1
-        for key, record in firsts.items():
-            yield self._decode(record, boot_time, 1 + repeats.get(key, 0))
-
-    def _decode(self, record: bytes, boot_time: int, count: int) -> Record:
-        (
-            time, birth, number, generation, pid, ppid, uid,
-            args_length, target_length, program_length, cwd_length, rule, op, action, flags,
-        ) = HEADER.unpack_from(record)  # fmt: skip
-        target_at = HEADER.size + args_length
-        program_at = target_at + target_length
-        cwd_at = program_at + program_length
-        verdict = self._verdict(generation, rule, op, action, flags)
-        target = record[target_at:program_at]
-        event = Event(
-            time=boot_time + time,
-            node=self._node,
-            pid=pid,
-            ppid=ppid,
-            uid=uid,
-            program=_text(record[program_at:cwd_at]),
-            op=verdict.op,
-            target=_text(target) or "/",
-            verdict=verdict.verdict,
-            enforced=verdict.enforced,
-            rule=verdict.rule,
-            reason=verdict.reason,
-            policy=verdict.policy,
-            count=count,
-            truncated=verdict.truncated,
-        )
-        if verdict.source:
-            event.profile, event.source = verdict.source
-        if verdict.op == "exec" or verdict.action == Action.REVIEW:
-            event.cwd = _text(record[cwd_at : cwd_at + cwd_length]) or "/"
-        if verdict.is_address:
-            event.host = _text(record[HEADER.size : target_at]) or None
-            event.target = (event.host or ".") if op == Op.LOOKUP else _endpoint(target, event.host)
-        elif args_length:
-            event.args = _text(record[HEADER.size : target_at]).removesuffix("\0").split("\0")
-        if instance := self._instances.get(number):
-            attribute(event, instance)
-        return Record(event, instance, birth, verdict.action, verdict.info, verdict.on_wire)
+        for record, count in _fold(records):
+            (
+                time, birth, number, generation, pid, ppid, uid,
+                args_length, target_length, program_length, cwd_length, rule, op, action, flags,
+            ) = _unpack(record)  # fmt: skip
+            target_at = _ARGS_AT + args_length
+            program_at = target_at + target_length
+            cwd_at = program_at + program_length
+            verdict = self._verdict(generation, rule, op, action, flags)
+            # To fill in a copy takes half as long as to pass the fields by name.
+            event = replace(verdict.event)
+            event.time = boot_time + time
+            event.pid, event.ppid, event.uid = pid, ppid, uid
+            event.count = count
+            event.program = record[program_at:cwd_at].decode("utf-8", _ANY_BYTES)
+            if verdict.has_cwd:
+                event.cwd = record[cwd_at : cwd_at + cwd_length].decode("utf-8", _ANY_BYTES) or "/"
+            target = record[target_at:program_at]
+            args = record[_ARGS_AT:target_at].decode("utf-8", _ANY_BYTES) if args_length else None
+            if verdict.is_address:
+                event.host = args
+                event.target = (args or ".") if op == Op.LOOKUP else _endpoint(target, args)
+            else:
+                event.target = target.decode("utf-8", _ANY_BYTES) or "/"
+                if args:
+                    event.args = args.removesuffix("\0").split("\0")
+            if instance := self._instances.get(number):
+                attribute(event, instance)
+            yield Record(event, instance, birth, verdict.action, verdict.info, verdict.on_wire)
 
     def _explain(self, number: int, rule: int, op: int, action: int, bits: int) -> _Verdict:
         flags = EventFlag(bits)
@@ -130,7 +112,9 @@ class Decoder:
         if EventFlag.SECOND_NAME in flags:
             reason = f"{_SECOND_NAME} {reason}".strip()
         enforced = EventFlag.OBSERVED not in flags
-        return _Verdict(
+        event = Event(
+            time=0,
+            node=self._node,
             op=_OPS[Op(op)],
             verdict="flag"
             if action == Action.REVIEW and not enforced
@@ -139,17 +123,22 @@ class Decoder:
             rule=name,
             reason=reason,
             policy=generation.digest if generation else "",
+            truncated=EventFlag.TRUNCATED in flags,
+        )
+        if info and action != Action.ALLOW:
+            event.profile, event.source = info.profile, info.source
+        return _Verdict(
+            event=event,
             action=action if enforced else Action.ALLOW,
             info=info,
             is_address=EventFlag.ADDRESS in flags,
-            truncated=EventFlag.TRUNCATED in flags,
+            has_cwd=event.op == "exec" or (enforced and action == Action.REVIEW),
             on_wire=EventFlag.PACKET in flags,
-            source=(info.profile, info.source) if info and action != Action.ALLOW else None,
         )
 
 
 def attribute(event: Event, instance: Instance) -> None:
-    event.agent = instance.id
+    event.agent = instance.lineage[-1]
     event.instance = instance.name
     event.lineage = instance.lineage
     event.ancestors = instance.ancestors
@@ -157,8 +146,12 @@ def attribute(event: Event, instance: Instance) -> None:
     event.owner = instance.owner
 
 
-def _text(data: bytes) -> str:
-    return data.decode(errors="surrogateescape")
+def _fold(records: Sequence[bytes]) -> Iterable[tuple[bytes, int]]:
+    keys = [record[_TIME:] for record in records]
+    if len(counts := Counter(keys)) == len(keys):
+        return zip(records, repeat(1))
+    firsts = dict(zip(reversed(keys), reversed(records), strict=True))
+    return zip(map(firsts.__getitem__, counts), counts.values(), strict=True)
 
 
 def _endpoint(subject: bytes, host: str | None) -> str:
