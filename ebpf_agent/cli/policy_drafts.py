@@ -47,10 +47,12 @@ def learn(
 
     The agent must have run under a profile that records reads.
     """
-    from ebpf_agent.drafting.learn import Learner
+    from ebpf_agent.drafting.learn import draft_profile
+    from ebpf_agent.drafting.usage import Usage
 
-    entries = read_history(events, agent, since, until)
-    _print(Learner(*compile_file(None)).learn(entries, name))
+    usage = Usage(*compile_file(None))
+    usage.gather(read_history(events, agent, since, until))
+    _print(draft_profile(usage, name))
 
 
 @click.command("import")

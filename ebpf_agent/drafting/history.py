@@ -117,7 +117,7 @@ def _decode_slowly(line: bytes, place: str) -> Entry:
     try:
         fields = json.loads(line.decode("utf-8-sig"))
         entry = msgspec.convert(fields, Entry)
-        "".join((entry.target, entry.program, *entry.args)).encode(errors="surrogateescape")
+        json.dumps(fields, ensure_ascii=False).encode(errors="surrogateescape")
     except (ValueError, RecursionError) as error:
         cause = f"not an event ({error}); give the lines of `ebpf-agent events --json`"
         raise InputError(f"{place}: {cause}") from None
@@ -139,9 +139,6 @@ class Instances:
     def __init__(self) -> None:
         self._named: dict[str, Instance] = {}
         self._running: dict[tuple[str, ...], dict[str, Instance]] = {}  # by lineage
-
-    def __len__(self) -> int:
-        return len(self._named)
 
     def of(self, entry: Entry) -> Instance:
         instance = self._named.get(entry.instance)

@@ -56,6 +56,7 @@ _MIXED = re.compile(
     re.DOTALL,
 )
 _HOME = re.compile(r"/root(?=/|\Z)|/home/[^/]+")
+_OWN_PROCESS = re.compile(r"\A/proc/(thread-)?self(?=/|\Z)")  # which no pattern may name
 TEMPORARY = ("", "tmp"), ("", "var", "tmp"), ("", "dev", "shm")
 
 
@@ -64,7 +65,7 @@ def locate(path: str, workspace: str | None) -> Path:
         return WORKSPACE, *path[len(workspace) :].split("/")[1:]
     if home := _HOME.match(path):
         return "~", *path[home.end() :].split("/")[1:]
-    return tuple(path.rstrip("/").split("/"))
+    return tuple(_OWN_PROCESS.sub("/proc/1", path).rstrip("/").split("/"))
 
 
 def is_secret(name: str) -> bool:

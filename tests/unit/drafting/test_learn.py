@@ -119,6 +119,13 @@ def test_what_was_objected_to_stays_shut_beneath_a_wildcard(log, learn, outcome)
     assert "(5 in all)" in policy.notes
 
 
+def test_a_refused_socket_stays_shut_beneath_a_wildcard(log, learn):
+    log.add("connect", "/srv/app/1234.sock", "@app-1234")
+    log.add("connect", "/srv/app/5678.sock", "@app-5678", **REFUSED)
+    sockets = "/srv/app/1234.sock", "@app-4321", "/srv/app/5678.sock", "@app-5678"
+    assert learn().allowed("connect", *sockets) == list(sockets[:2])
+
+
 def test_a_refused_command_of_a_program_that_is_needed(log, learn):
     log.add("exec", "/usr/bin/git", args=["git", "status"])
     log.add("exec", "/usr/bin/git", args=["git", "push", "--force"], **REFUSED)
