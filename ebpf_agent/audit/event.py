@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from time import gmtime, strftime
+from typing import Annotated
 
 import msgspec
 
@@ -79,7 +80,7 @@ class Facts(msgspec.Struct, gc=False):
     """What the filters ask about, read back from a line."""
 
     id: int
-    moment: datetime = msgspec.field(name="time")
+    moment: Annotated[datetime, msgspec.Meta(tz=True)] = msgspec.field(name="time")
     agent: str
     instance: str
     lineage: tuple[str, ...]
@@ -91,7 +92,7 @@ class Facts(msgspec.Struct, gc=False):
 
     @property
     def time(self) -> int:
-        return (self.moment.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND * 1000
+        return (self.moment - _EPOCH) // _MICROSECOND * 1000
 
 
 _EPOCH, _MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
@@ -158,6 +159,10 @@ def _with_more(line: _Line, more: dict[str, object]) -> object:
     """What the index holds can't be overridden."""
     extra = {key: value for key, value in more.items() if key not in Facts.__struct_encode_fields__}
     return msgspec.to_builtins(line) | extra
+
+
+def moment_of(microseconds: int) -> datetime:
+    return _EPOCH + microseconds * _MICROSECOND
 
 
 def read_facts(line: bytes) -> Facts | None:

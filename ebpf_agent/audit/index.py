@@ -195,11 +195,12 @@ def _having_common(found: Iterable[tuple[bytes, bytes]], chosen: bytes) -> int:
     size, end = len(chosen), END.encode()
     records, places = bytearray(size), _places(chosen)
     for column, text in found:
-        values = column[2 + 2 * size :].split(end)
+        codes = [column[2 + size + at] << 8 | column[2 + at] for at in places]
+        values = column[2 + 2 * size :].split(end, max(codes) + 1)
         test = bytes.endswith if text.endswith(end) else bytes.__contains__
         text = text.removesuffix(end)
-        for at in places:
-            if test(values[column[2 + size + at] << 8 | column[2 + at]], text):
+        if hits := {code for code in set(codes) if test(values[code], text)}:
+            for at in compress(places, map(hits.__contains__, codes)):
                 records[at] = 1
     return int.from_bytes(records)
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from importlib.metadata import version
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
-from yarl import URL
 
 from ebpf_agent.audit.event import Facts, read_facts
 from ebpf_agent.errors import Error
@@ -26,8 +26,9 @@ class Collector:
     name = "otlp"
 
     def __init__(self, endpoint: str, headers: Sequence[tuple[str, str]], node: str) -> None:
-        url = URL(endpoint)
-        self._url = url.with_path("/v1/logs", keep_query=True) if url.path == "/" else url
+        url = urlsplit(endpoint)
+        self._url = (url if url.path.strip("/") else url._replace(path="/v1/logs")).geturl()
+        self._host = url.netloc
         self._headers = [*headers, ("Content-Type", "application/json")]
         self._scope = {"name": "ebpf-agent", "version": version("ebpf-agent")}
         self._resource = [_text("service.name", "ebpf-agent"), _text("host.name", node)]
@@ -46,7 +47,7 @@ class Collector:
                 self._reject(1)
                 return 1
         if status // 100 != 2:
-            raise Error(f"{self._url.host} answered with HTTP status {status}")
+            raise Error(f"{self._host} answered with HTTP status {status}")
         return len(lines)
 
     async def _post(self, lines: Sequence[bytes]) -> int:
@@ -63,7 +64,7 @@ class Collector:
         except (aiohttp.ClientError, TimeoutError) as error:
             # The text of other errors may hold the URL, with any secret in it.
             cause = error if isinstance(error, OSError) and str(error) else type(error).__name__
-            raise Error(f"no answer from {self._url.host}: {cause}") from error
+            raise Error(f"no answer from {self._host}: {cause}") from error
         with suppress(ValueError, LookupError, TypeError):
             self._reject(int(msgspec.json.decode(answer)["partialSuccess"]["rejectedLogRecords"]))
         return reply.status
@@ -71,7 +72,7 @@ class Collector:
     def _reject(self, count: int) -> None:
         if count > 0:
             if not self.rejected:
-                log.error("%s refuses some records for good; they stay in the log", self._url.host)
+                log.error("%s refuses some records for good; they stay in the log", self._host)
             self.rejected += count
 
     async def close(self) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ebpf_agent.audit import index
-from ebpf_agent.audit.event import Facts, read_facts
+from ebpf_agent.audit.event import Facts, moment_of, read_facts
 from ebpf_agent.audit.index import END, START, Clue, needle
 
 # A page ends after this many rows or bytes, to bound its memory and its hold on the WAL.
@@ -60,8 +60,8 @@ def newest_first(db: sqlite3.Connection, filter: Filter) -> Iterator[bytes]:
 class _Search:
     def __init__(self, db: sqlite3.Connection, filter: Filter) -> None:
         self._db, self._id = db, filter.id
-        self._since = -_MAX_INTEGER if filter.since is None else _clamped(filter.since) // 1000
-        self._until = _MAX_INTEGER if filter.until is None else _clamped(filter.until) // 1000
+        self._since = _clamped(-_MAX_INTEGER if filter.since is None else filter.since) // 1000
+        self._until = _clamped(_MAX_INTEGER if filter.until is None else filter.until) // 1000
         self._clues = list(_clues(filter))[:_MAX_CLUES]
         self._tests = list(self._conditions(filter))
         self.newest: int = db.execute("SELECT ifnull(max(id), 0) FROM events").fetchone()[0]
@@ -114,7 +114,8 @@ class _Search:
         if agent := filter.agent:
             yield lambda it: agent in (it.agent, it.instance, *it.lineage, *it.ancestors)
         if filter.since is not None or filter.until is not None:
-            yield lambda it: self._since <= it.time // 1000 <= self._until
+            since, until = moment_of(self._since), moment_of(self._until)
+            yield lambda it: since <= it.moment <= until
         if filter.ops:
             yield lambda it: it.op in filter.ops
         if filter.verdicts:

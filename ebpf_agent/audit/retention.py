@@ -40,6 +40,8 @@ def by_size(store: Store, limit: int) -> Iterator[int]:
         shares = index.read_shares(segment.shares)
         doomed = {share for share, size in shares.items() if quotas.take(share, size)}
         yield _thin(store, segment, doomed) if doomed else 0
+        if quotas.are_met:
+            break
     # Free pages are soon used again, so the file shrinks only if it is well over the limit.
     while True:
         with store.transaction() as db:

@@ -17,6 +17,10 @@ class Quotas:
     def __init__(self, usage: Mapping[Share, int], budget: int) -> None:
         self._excess = dict(_excesses(usage, budget, ()))
 
+    @property
+    def are_met(self) -> bool:
+        return all(excess <= 0 for excess in self._excess.values())
+
     def take(self, share: Share, size: int) -> bool:
         """Whether the share's oldest records, of this size, have to go."""
         for depth in range(len(share), -1, -1):

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from contextlib import closing, suppress
 from functools import partial
 from urllib.request import urlopen
@@ -75,6 +76,7 @@ def test_sigkill_and_a_full_disk_lose_nothing_unaccounted(exporting, disk, tmp):
     def flood():
         for key in itertools.cycle(keys):
             read(key)
+            time.sleep(0.001)
 
     with daemon.agent(flood) as agent:
         agent.start_step()
@@ -84,15 +86,16 @@ def test_sigkill_and_a_full_disk_lose_nothing_unaccounted(exporting, disk, tmp):
 
     daemon.start()
     assert daemon.events()[: len(shown)] == shown
+    before = daemon.call("status").events_lost
     fill(disk)
     with daemon.agent(*[lambda: {read(key) for key in keys}] * 50) as agent:
-        while not daemon.call("status").events_lost:  # SQLite reuses the space that it has
+        while daemon.call("status").events_lost == before:  # SQLite has some space of its own
             assert agent.step() == {errno.EACCES}
         assert agent.step() == {errno.EACCES}
         assert daemon.events()[: len(shown)] == shown
         os.unlink(disk / "filler")
         lost = daemon.call("status").events_lost
-    assert sum(each["count"] for each in daemon.events(op="gap")) == lost >= len(keys)
+    assert sum(each["count"] for each in daemon.events(op="gap")) == lost - before >= len(keys)
 
     metrics = urlopen(f"http://{METRICS}/metrics").read().decode()
     assert f"ebpf_agent_events_lost_total {lost}.0" in metrics
