@@ -35,17 +35,17 @@ _APPROVALS = (
     Column("ID", 0),
     Column("AGE", 3, right=True),
     Column("HELD", 4, right=True),
-    Column("AGENT", 1, least=12),
+    Column("AGENT", 1, least=18),
     Column("OPERATION", 0, least=60),
-    Column("RULE", 2, least=12),
+    Column("RULE", 2, least=14),
 )
 _VIOLATIONS = (
     Column("TIME", 3),
     Column("VERDICT", 0),
-    Column("AGENT", 1, least=12),
+    Column("AGENT", 1, least=18),
     Column("OPERATION", 0, least=60),
     Column("TIMES", 4, right=True),
-    Column("RULE", 2, least=12),
+    Column("RULE", 2, least=14),
     Column("REASON", 5, least=24),
 )
 
