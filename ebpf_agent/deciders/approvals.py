@@ -10,6 +10,7 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 UNANSWERED_LIFE = 3600  # seconds for which a request stays once no operation waits for it
 UNUSED_LIFE = 900  # seconds for which an answer waits for the retry
+SEARCH_TIME = 2  # seconds for which an exec's refusal is repeated
 MAX_GRANT_DAYS = 30
 MAX_PER_AGENT = 256  # unanswered requests of an instance and its sub-agents together
 MAX_UNANSWERED = 2048
@@ -101,6 +103,7 @@ class Approvals:
         self._instances, self._note = instances, note
         self._notifier = Notifier(node)
         self._requests: dict[bytes, _Request] = {}  # by digest, oldest first
+        self._refusals: dict[bytes, Answer | DeciderError] = {}  # of the latest execs
         self._closed = False
 
     # The agent's side
@@ -111,11 +114,30 @@ class Approvals:
         The answer must not be cached or shared: each operation comes here for its own.
         """
         digest = _digest(question)
+        request = self._current(digest)
+        outcome = None if request and request.answer else self._refusals.get(digest)
+        if not outcome:
+            outcome = await self._outcome(digest, question, config)
+            if question.op == "exec" and not (isinstance(outcome, Answer) and outcome.allowed):
+                # A search of PATH goes on after EACCES, and finds /usr/bin/x again as /bin/x.
+                self._refusals[digest] = outcome
+                asyncio.get_running_loop().call_later(SEARCH_TIME, self._refusals.pop, digest, None)
+        if isinstance(outcome, DeciderError):
+            raise DeciderError(str(outcome))
+        return outcome
+
+    async def _outcome(
+        self, digest: bytes, question: Question, config: "Decider"
+    ) -> Answer | DeciderError:
         deadline = asyncio.get_running_loop().time() + config.timeout
         while True:
             request = self._current(digest) or self._open(digest, question, config)
             if not request.settled.is_set():
                 await self._wait(request, deadline)
+            if not request.settled.is_set():
+                return DeciderError(
+                    f"nobody answered request {request.id} in time; try again once it is approved"
+                )
             if request.failure or not request.answer:
                 raise DeciderError(request.failure)
             # A no is for all that waited. A yes may have been used or revoked since it woke us.
@@ -130,12 +152,9 @@ class Approvals:
             self._record(request, "waiting", request.question.reason)
         request.held += 1
         try:
-            async with asyncio.timeout_at(deadline):
-                await request.settled.wait()
-        except TimeoutError:
-            raise DeciderError(
-                f"nobody answered request {request.id} in time; try again once it is approved"
-            ) from None
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    await request.settled.wait()
         finally:
             request.held -= 1
             if not request.held and not request.settled.is_set():

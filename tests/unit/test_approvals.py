@@ -28,7 +28,8 @@ def at_desk(test):
 
 
 @pytest.fixture
-def desk():
+def desk(monkeypatch):
+    monkeypatch.setattr(approvals, "SEARCH_TIME", 0)
     return Desk()
 
 
@@ -79,6 +80,26 @@ async def test_a_late_answer_serves_one_retry(desk, verb, ending):
     answer = (await desk.ask()).result()
     assert (answer.allowed, answer.approval) == (verb == "approve", request.id)
     assert not (await desk.ask()).done()
+
+
+@pytest.mark.parametrize("op", ["exec", "read"])
+@at_desk
+async def test_a_search_of_path_is_refused_without_asking_twice(desk, monkeypatch, op):
+    monkeypatch.setattr(approvals, "SEARCH_TIME", 60)
+    held = await desk.ask(op=op)
+    desk.approvals.reject(desk.listed()[0].id, ROOT)
+    no, again = await held, await desk.ask(op=op)
+    assert (again.done() and again.result()) == (no if op == "exec" else False)
+
+
+@at_desk
+async def test_a_search_of_path_times_out_once_and_yields_to_an_approval(desk, monkeypatch):
+    monkeypatch.setattr(approvals, "SEARCH_TIME", 60)
+    for timeout in "1ms", "1h":
+        with pytest.raises(DeciderError, match="nobody answered"):
+            await (await desk.ask(human(timeout=timeout)))
+    desk.approvals.approve(desk.listed()[0].id, ROOT)
+    assert (await desk.ask()).result().allowed
 
 
 @at_desk
@@ -196,7 +217,7 @@ async def test_secrets_are_neither_shown_nor_recorded(desk):
 @at_desk
 async def test_who_sees_and_who_decides(desk, approvers, deciders):
     for person in ROOT, ALICE, BOB:
-        held = await desk.ask(human(approvers=approvers))
+        held = await desk.ask(human(approvers=approvers), op="read")
         [request] = desk.listed()
         seen = [each.may_decide for each in desk.approvals.listed(person)]
         if person in deciders:
