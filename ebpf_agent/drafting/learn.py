@@ -11,6 +11,7 @@ from ebpf_agent.errors import InputError
 
 _MAX_REFUSED_COMMANDS = 10  # of one program that was also allowed; beyond it, that is left out
 _MAX_PATTERN = 1000  # characters, of up to 4 bytes
+_NULL = "", "dev", "null"
 _SHOWN = 3
 
 
@@ -36,7 +37,7 @@ def draft_profile(usage: Usage, name: str | None) -> Draft:
 
 def _draft_paths(usage: Usage, draft: Draft) -> None:
     used = {op: usage.used[op] - usage.refused[op] for op in ("read", "write")}
-    writable = usage.trees["write"] | usage.paths.patterns(used["write"], written=True)
+    writable = {_NULL, *usage.trees["write"], *usage.paths.patterns(used["write"], written=True)}
     # What can be written can be read, or the kernel would refuse to rename it to what can.
     own = Patterns(writable)
     secrets = {
@@ -63,8 +64,7 @@ def _draft_paths(usage: Usage, draft: Draft) -> None:
         file={"path": list(places.SECRETS), "access": "read"},
         reason="A file of this name may hold credentials.",
     )
-    if writable:
-        draft.add("read-and-write", "allow", file={"path": fewest(writable)})
+    draft.add("read-and-write", "allow", file={"path": fewest(writable)})
     if listed := fewest(readable, beside=writable):
         draft.add("read-only", "allow", file={"path": listed, "access": "read"})
     for op in "connect", "listen":

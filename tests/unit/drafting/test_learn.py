@@ -27,7 +27,7 @@ def test_thousands_of_files_become_a_few_directories(log, learn):
     assert policy.allowed("read", *wanted, "/srv/other/two.txt", "/etc/passwd") == wanted
     assert policy.allowed("write", "/w/new", f"{W}/new", *wanted, workspace="/w") == ["/w/new"]
     assert policy.allowed("exec", "/usr/bin/git", "/usr/bin/curl", f"{W}/x") == ["/usr/bin/git"]
-    assert not policy.allows("connect", "192.0.2.1:443")
+    assert policy.allows("write", "/dev/null") and not policy.allows("connect", "192.0.2.1:443")
 
 
 @pytest.mark.parametrize(
