@@ -8,7 +8,7 @@ import asyncio
 import json
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 from ebpf_agent.api import feed
@@ -52,11 +52,11 @@ async def send_notices(
 ) -> None:
     """Sends events, and between them {"after": id}, from which to resume."""
     wanted = await scope.narrowed(request.agent)
-    if not (start := await latest(backend, replace(wanted, ops=["start"]))):
+    if not (last := await latest(backend, wanted)):
         raise unknown(request.agent)
     after = request.after
     if after is None:
-        after = start["id"] if start["instance"] == request.agent else 0
+        after = last["id"] if (last["op"], last["instance"]) == ("start", request.agent) else 0
     printer = _printer(backend, request.agent, scope.inside)
     printer.connections += 1
     try:

@@ -43,6 +43,7 @@ async def explain(backend: Backend, scope: Scope, request: Why) -> dict[str, obj
     if is_violation(event):
         try:
             exceptions.check_possible(event)
+            layers = layers or _live_layers(backend, event)
             policy, compiled = await _policy_in_force(backend)
             edits = await asyncio.to_thread(exceptions.edits, event, layers, policy, compiled)
             answer["exception"] = [edit._asdict() for edit in edits]
@@ -84,6 +85,15 @@ async def _history(backend: Backend, event: Event) -> tuple[Tree, list[Any]]:
         if not await asyncio.to_thread(absorb, lines):
             break
     return tree, layers
+
+
+def _live_layers(backend: Backend, event: Event) -> list[Any]:
+    """For an instance that is older than all that the log has kept."""
+    for agent in backend.agents(None):
+        if agent.instance == event["instance"]:
+            names = agent.profiles or [agent.profile]
+            return [{"profile": name, "workspace": agent.workspace} for name in names]
+    raise exceptions.NoExceptionError("The log no longer says which profiles bound this agent.")
 
 
 async def _policy_in_force(backend: Backend) -> tuple[Policy, Compiled]:

@@ -94,6 +94,14 @@ def test_the_whole_story(daemon, cli, tmp_path):
     assert "not the policy in force" in why()["no_exception"]
 
 
+def test_an_agent_that_has_outlived_the_record_of_its_start(daemon):
+    daemon.state = replace(daemon.state, policy=load(None).digest)
+    daemon.refuse(daemon.add("a"), "/etc/shadow", rule="no-password-hashes", profile="baseline")
+    assert "no-password-hashes" in why()["exception"][0]["yaml"]
+    daemon.running.clear()
+    assert "no longer says" in why()["no_exception"]
+
+
 def test_hostile_text_is_harmless_and_whole_in_json(daemon, cli):
     daemon.refuse(daemon.add("a"), HOSTILE, rule="quarantine")
     lines = cli("why").stdout.split("\n")
