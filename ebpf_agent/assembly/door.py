@@ -6,7 +6,8 @@ import logging
 import os
 import socket
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ebpf_agent.api.listener import CONNECTIONS_FOR_ROOT, Handler
@@ -66,7 +67,7 @@ class Door:
     async def _serve(
         self, connection: socket.socket, room: asyncio.Semaphore, callers: Callers, handler: Handler
     ) -> None:
-        with connection, suppress(OSError):
+        with connection, _surviving():
             try:
                 caller = await callers.identify(connection)
             finally:
@@ -80,6 +81,16 @@ class Door:
                 self._open -= Counter([caller.uid])
                 if caller.pidfd >= 0:
                     os.close(caller.pidfd)
+
+
+@contextmanager
+def _surviving() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        pass  # Peers that vanish are routine, and logging them would let anyone fill the log.
+    except Exception:
+        log.exception("relaying a connection failed")
 
 
 def _listen_on(address: str) -> socket.socket:

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class _Suspension(msgspec.Struct):
-    causes: set[tuple[str, str]]  # DIDs, each with the kind of order
+    causes: set[tuple[str, str]]  # DIDs, each with what gave the order
     since: int = 0  # nanoseconds since 1970, once it is carried out
     found_frozen: bool = False
 
@@ -50,21 +50,21 @@ class Orders:
         self._turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def suspend(self, instance: Instance, did: str, kind: str, reason: str) -> None:
+    def suspend(self, instance: Instance, did: str, source: str, reason: str) -> None:
         suspension = self._suspended.get(instance.name)
-        if suspension and (did, kind) in suspension.causes:
+        if suspension and (did, source) in suspension.causes:
             return  # even if root has thawed it since
         if suspension and (not suspension.since or self._is_frozen(instance.number)):
-            suspension.causes.add((did, kind))
+            suspension.causes.add((did, source))
             self._save()
         else:
-            suspension = self._suspended[instance.name] = _Suspension({(did, kind)})
+            suspension = self._suspended[instance.name] = _Suspension({(did, source)})
             self._start(instance, partial(self._begin, instance, suspension, did, reason))
 
-    def resume(self, instance: Instance, did: str, kind: str, reason: str) -> None:
+    def resume(self, instance: Instance, did: str, source: str, reason: str) -> None:
         suspension = self._suspended.get(instance.name)
-        if suspension and (did, kind) in suspension.causes:
-            suspension.causes.remove((did, kind))
+        if suspension and (did, source) in suspension.causes:
+            suspension.causes.remove((did, source))
             if not suspension.causes:
                 del self._suspended[instance.name]
                 self._start(instance, partial(self._end, instance, suspension, did, reason))

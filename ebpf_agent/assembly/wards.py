@@ -166,8 +166,9 @@ class _Ward:
 
     def _hold(self, kind: str, held: bool, reason: str) -> None:
         order = self._orders.suspend if held else self._orders.resume
+        source = f"{kind} {topology_id(self._id)}"  # a DID can be in several teams
         for instance in self.instances:
-            order(instance, self._id.agent_id, kind, reason)
+            order(instance, self._id.agent_id, source, reason)
 
     def _open_control(self) -> None:
         if self._tasks and not self._own_streams:
