@@ -104,7 +104,7 @@ class _Ward:
         self.token = ""
         self._id = pb.AgentId(**key._asdict())
         self._orders, self._node, self._route, self._note = orders, node, route, note
-        self._suspended = self._unwatched = False
+        self._unwatched = False
         self._news = 0  # changes with each word on its status
         self._own_streams = 0
         self._control: asyncio.Task[None] | None = None
@@ -161,7 +161,7 @@ class _Ward:
             self._orders.kill(instance, self._id.agent_id, reason)
 
     def _set_status(self, suspended: bool, reason: str = "") -> None:
-        self._suspended, self._news = suspended, self._news + 1
+        self._news += 1
         self._hold("status", suspended, reason)
 
     def _hold(self, kind: str, held: bool, reason: str) -> None:
@@ -202,8 +202,6 @@ class _Ward:
     async def _ask_as_agent(self, request: pb.GetLineageRequest) -> pb.GetLineageResponse:
         options = {"timeout": PATIENCE, **self._options()}
         try:
-            if self._suspended:  # Only a heartbeat ends a suspension for budget, and it is frozen.
-                await methods.HEARTBEAT.call(self._channel, self._credential, **options)
             return await methods.LINEAGE.call(self._channel, request, **options)
         except FAULTS as fault:
             if methods.code_of(fault) is grpc.StatusCode.UNAUTHENTICATED:

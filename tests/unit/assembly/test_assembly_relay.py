@@ -69,9 +69,9 @@ def test_a_caller_that_leaves_ends_its_call(fake, relay):
     eventually(lambda: not fake.send(HALTS, b""))
 
 
-@pytest.mark.parametrize("address", ["127.0.0.1", "unix"])
+@pytest.mark.parametrize("address", ["127.0.0.1", "[::1]", "unix"])
 def test_a_registration_binds_the_process_that_made_it(host, fake, tmp_path, caplog, address):
-    relay = f"unix:{tmp_path}/relay" if address == "unix" else free_address()
+    relay = f"unix:{tmp_path}/relay" if address == "unix" else free_address(address)
     host.start(fake.address, relay=relay)
     script = f"""
 from tests.gateways import Agent
