@@ -68,8 +68,12 @@ class RealGateway:
             env={"HOME": self._home, **self._env},
             stdout=subprocess.DEVNULL,
         )
-        with connect(self.address) as channel:
-            grpc.channel_ready_future(channel).result(120)
+        eventually(self._listens, 120)
+
+    def _listens(self):
+        assert self.process.poll() is None, "the gateway exited"
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", int(self.address.rpartition(":")[2])))
 
     def kill(self):
         self.process.kill()
