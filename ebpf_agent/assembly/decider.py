@@ -32,9 +32,9 @@ async def ask(node: Node, config: Decider, question: Question) -> Answer:
         deadline = deadline or asyncio.get_running_loop().time() + config.approval_timeout
         try:
             async with asyncio.timeout_at(deadline):
-                approved = await session.approved(reply.approval_id)
+                approved = await _approved(node, session, reply.approval_id)
         except SessionEndedError:
-            continue  # A restart empties the gateway's queue, so join it again.
+            continue  # The approval was lost in a restart, so ask for another.
         except TimeoutError:
             raise DeciderError(
                 f"nobody decided its approval {approval} within {config.approval_timeout:g}s"
@@ -42,6 +42,16 @@ async def ask(node: Node, config: Decider, question: Question) -> Answer:
         reason = f"{'Approved' if approved else 'Rejected'} at the gateway."
         return Answer(approved, reason, approval, APPROVER)
     raise SessionEndedError
+
+
+async def _approved(node: Node, session: Session, approval: str) -> bool:
+    while True:
+        try:
+            return await session.approved(approval)
+        except SessionEndedError:
+            session = await node.session()
+            if not await session.knows(approval):
+                raise
 
 
 def _answer(node: Node, reply: pb.CheckActionResponse) -> Answer:

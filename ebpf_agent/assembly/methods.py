@@ -26,7 +26,12 @@ class Method(Generic[Request, Reply]):
     async def call(self, channel: grpc.aio.Channel, request: Request, **options: Any) -> Reply:
         # As bytes, since gRPC's own decoding turns a malformed reply into None.
         send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(self.path)
-        data: bytes | None = await send(request.SerializeToString(), **options)
+        call = send(request.SerializeToString(), **options)
+        try:
+            await call.code()  # Awaiting the call itself can swallow a cancellation.
+        finally:
+            call.cancel()
+        data: bytes | None = await call
         if data is None:  # a success without a message
             raise DecodeError
         return self.reply.FromString(data)

@@ -98,7 +98,8 @@ class Node:
                 group.create_task(session.run())
                 # Approvals that are resolved before the first subscription are never replayed.
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(session.subscribed.wait(), self._config.timeout / 2)
+                    async with asyncio.timeout(self._config.timeout / 2):
+                        await session.subscribed.wait()
                 self._session = session
                 self._registered.set()
                 self._registered.clear()

@@ -69,6 +69,11 @@ class Session:
         finally:
             del self._waiting[outcome]
 
+    async def knows(self, approval: str) -> bool:
+        with suppress(*FAULTS, Error):
+            return approval in await self._pending() or approval in self._resolved
+        return False
+
     async def run(self) -> None:
         """Until it has ended."""
         try:
@@ -138,5 +143,8 @@ class Session:
             awaited, unlisted = set(self._waiting.values()), set()
             if awaited:
                 with suppress(*FAULTS, Error):
-                    listed = await self.call(methods.LIST_PENDING, pb.Empty())
-                    unlisted = awaited - {each.request_id for each in listed.requests}
+                    unlisted = awaited - await self._pending()
+
+    async def _pending(self) -> set[str]:
+        listed = await self.call(methods.LIST_PENDING, pb.Empty())
+        return {each.request_id for each in listed.requests}

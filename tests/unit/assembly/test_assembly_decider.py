@@ -103,6 +103,16 @@ def test_an_approval_may_outrun_its_pending(host, fake):
     assert (answer.allowed, answer.approval) == (True, "a1")
 
 
+def test_an_approval_that_a_restart_lost_is_asked_for_again(host, fake):
+    replies = iter([Reply(decision=pb.PENDING, approval_id="a1"), Reply(decision=pb.ALLOW)])
+    fake.script[CHECK.path] = lambda data, context: [next(replies)]
+    fake.script[methods.LIST_PENDING.path] = lambda data, context: (
+        failing(grpc.StatusCode.UNAUTHENTICATED)(data, context) if len(fake.tokens) == 1 else [b""]
+    )
+    host.start(fake.address)
+    assert host.ask().allowed and len(fake.tokens) == 2
+
+
 def test_leaving_the_gateway_ends_its_questions(host, fake):
     fake.script[CHECK.path] = Reply(decision=pb.PENDING, approval_id="a1")
     fake.script[methods.LIST_PENDING.path] = pb.ListPendingResponse(requests=[{"request_id": "a1"}])

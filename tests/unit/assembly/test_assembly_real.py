@@ -74,7 +74,8 @@ def test_a_restart_of_the_gateway(host, real, how):
     host.start(real.address, relay=relay)
     Agent(relay).register()
     held = host.begin_asking(**DEPLOY)
-    eventually(Agent(real.address).register().pending)
+    [approval] = eventually(Agent(real.address).register().pending)
+    assert host.ask().allowed  # by when the PENDING has arrived
     getattr(real.process, how)()
     real.process.wait(20)  # which our streams must not prevent
     host.violate(target="/meanwhile")
@@ -82,9 +83,8 @@ def test_a_restart_of_the_gateway(host, real, how):
     real.start()
     assert asked.result(20).allowed
     person = Agent(real.address).register()
-    for approval in eventually(person.pending):
-        person.decide(approval, APPROVED)
-    assert held.result(20).allowed
+    person.decide(approval, APPROVED)
+    assert held.result(20).allowed and held.result().approval == approval
     [report] = eventually(lambda: real.audit("PolicyViolation"))
     assert (report["event_id"], report["span_id"]) == ("n1/1", "lead: deny [r] read /meanwhile")
 
