@@ -54,10 +54,10 @@ def test_an_ordinary_users_job_prints_its_refusals_reports_and_fails(daemon, tmp
     key, victim, page = make(tmp / "key"), make(tmp / "victim"), tmp / "page.html"
     daemon.rules(deny_file(key, reason="Keys are not for agents."))
     script = f"ln -s {victim} {page}; ebpf-agent run --id helper -- cat {key}; exit 0"
-    options = ["--id", "job", "--profile", "test", "--report", page, "--fail-on", "deny"]
+    options = ["--id", "build", "--profile", "test", "--report", page, "--fail-on", "deny"]
     done = cli("run", *options, "sh", "-c", script, user=ALICE)
-    line = f"denied read {key} for job@alice/helper: r0: Keys are not for agents."
+    line = f"denied read {key} for build@alice/helper: r0: Keys are not for agents."
     assert (done.returncode, done.stderr.count(line)) == (123, 1), done.stderr
     assert victim.read_text() == "content" and page.lstat().st_uid == ALICE
     assert "Keys are not for agents." in page.read_text()
-    assert why(agent="job@alice")["command"] == f"cat {key}"
+    assert why(agent="build@alice")["command"] == f"cat {key}"
