@@ -23,6 +23,8 @@ enum limit {
 	MAX_HOSTS_PER_ADDRESS = 4,
 	MAX_RESOLVERS = 4,
 	MAX_SUFFIXES = 8,
+	MAX_LISTED = 16, /* rules that ask, review or mark in one operation */
+	MAX_MARKS = 64,
 	NO_RULE = MAX_RULES - 1, /* the implicit default: allows, and comes after every rule */
 };
 
@@ -41,6 +43,8 @@ enum op {
 	OP_SIGNAL,
 	OP_MOUNT,
 	OP_KERNEL,
+	/* Only in records. */
+	OP_MARK,
 };
 
 /* In rising order of strictness. */
@@ -48,6 +52,7 @@ enum action {
 	ACTION_ALLOW,
 	ACTION_FLAG,
 	ACTION_REVIEW,
+	ACTION_ASK,
 	ACTION_DENY,
 	ACTION_KILL,
 	ACTION_KILL_AGENT,
@@ -79,6 +84,13 @@ struct rule {
 	u8 callers;
 	u8 args; /* how many argument globs must match */
 	u8 flags;
+	u64 mark;	 /* the bit that it sets, or 0 */
+	u64 when_marked; /* it matches only with one of these bits set, if there are any */
+};
+
+/* What a policy without it need not pay for. */
+enum feature {
+	FEATURE_MARKS = 1,
 };
 
 /* Within a layer the matching rule with the lowest number wins, so a default is a rule without
@@ -147,6 +159,8 @@ struct tables {
 	u32 generation; /* never 0; changes with every load */
 	u32 starts[AUTOMATON_COUNT];
 	u32 workspace_rules; /* a list of every rule in AUTOMATON_WORKSPACE, or 0 */
+	u32 features;
+	u32 pad;
 	struct rule rules[MAX_RULES];
 	struct profile profiles[MAX_PROFILES];
 	u32 cells[MAX_CELLS];
@@ -189,8 +203,13 @@ struct agent {
 	u32 doomed;   /* every process is killed at its next hook */
 	u32 forks;
 	u32 holds;
-	u32 epoch;		  /* a change forgets which of its operations were allowed */
-	u64 started;		  /* nanoseconds since 1970, of the root instance */
+	u32 epoch;   /* a change forgets which of its operations were allowed */
+	u64 started; /* nanoseconds since 1970, of the root instance */
+	/* These four count only in a root instance, for its whole tree. */
+	u64 marks;
+	u64 observed_marks;	  /* only observing layers see these */
+	u32 pleaded;		  /* records that went into the ring of pleas */
+	u32 heard;		  /* and that the daemon has read */
 	u32 lineage[MAX_LINEAGE]; /* its ancestors and itself, then zeros */
 	u32 binding_count;
 	struct binding bindings[MAX_BINDINGS];
@@ -200,6 +219,7 @@ enum tag_flag {
 	TAG_TAINTED = 1, /* may run code of the agent's choosing */
 	TAG_TRUSTED = 2, /* was let through as a listed program, so its memory may hold secrets */
 	TAG_LOADER = 4,	 /* is ld.so, and has yet to map its program */
+	TAG_PARKED = 8,	 /* the daemon may have parked one of its threads */
 };
 
 /* Kept in the task storage of a thread-group leader. */
@@ -275,6 +295,8 @@ enum event_flag {
 	EVENT_HOST = 32,   /* a host stands in place of the args; the target may lack its address */
 	EVENT_PACKET = 64, /* seen on the wire, so killing and hanging up are left to the daemon */
 	EVENT_QUARANTINED = 128,
+	EVENT_UNANSWERED = 256, /* a question, with no daemon to answer it */
+	EVENT_UNHELD = 512,	/* a question about an operation that can't be made to wait */
 };
 
 /* Followed by args (each with its NUL), target, program and cwd. */
@@ -293,8 +315,42 @@ struct event {
 	u16 rule;
 	u8 op;
 	u8 action;
-	u8 flags;
-	u8 pad[5];
+	u16 flags;
+	u32 pad;
+};
+
+/* ---- Questions ---- */
+
+struct rule_list {
+	u32 count;
+	u16 rules[MAX_LISTED];
+};
+
+enum plea_kind {
+	PLEA_ASK,
+	PLEA_UNHELD, /* it was refused, but the answer may serve a retry */
+	PLEA_PARK,
+	PLEA_SIGNALLED, /* only its pid is set */
+};
+
+/* The first two kinds are followed by an event. */
+struct plea {
+	u64 ticket;   /* one wait's; never reused */
+	u64 question; /* a fingerprint of all that is asked */
+	u64 marks;
+	u64 cookie; /* of the socket, if a packet waits and no thread */
+	u32 pid;
+	u32 thread;
+	u32 root;
+	u32 kind;
+	struct rule_list asks;
+	u32 pad;
+};
+
+struct reply {
+	u64 until; /* CLOCK_BOOTTIME */
+	u32 allowed;
+	u32 once;
 };
 
 /* ---- The sensor itself ---- */
@@ -307,13 +363,15 @@ struct host {
 	u32 pid_level; /* depth of the daemon's pid namespace */
 	u32 scratch_count;
 	int preempt_mode; /* the kernel's preempt_dynamic_mode, or -1 */
-	u32 pad;
+	u32 daemon;	  /* its pid, as the kernel knows it */
 };
 
 struct counters {
 	u64 events_lost;
 	u64 removals; /* of directories, after which a cached name may mean another place */
 	u64 answers;  /* that gave an address a new name */
+	u64 tickets;
+	u64 answerer; /* host.daemon while the daemon answers questions, and otherwise 0 */
 	/* The rest are the daemon's, kept here to outlast it. */
 	u64 last_instance;
 	u64 events_unstored;

@@ -1,6 +1,6 @@
 /* Programs. An exec is judged twice. Before it can fail cleanly, the only arguments within reach
- * are the caller's, which another thread may change; so that verdict only refuses. The verdict
- * that is recorded comes from the new image's own copy, before its first instruction. */
+ * are the caller's, which another thread may change; so that verdict only refuses or asks. The
+ * verdict that is recorded comes from the new image's own copy, before its first instruction. */
 #include "operation.h"
 
 #define ELF_MAGIC 0x464c457f
@@ -12,6 +12,10 @@ struct script {
 	struct link_key link;
 	u32 argc;
 	u32 outside;
+	u32 depth;  /* of the interpreters that it has led to; 0 unless it has a `#!` line */
+	u32 option; /* where in that line the interpreter's argument is, or 0 */
+	u32 end;
+	u8 line[256];
 	struct text path;
 };
 
@@ -78,6 +82,23 @@ INLINE int name_program(struct scratch *s, const struct file *file)
 	return resolve_path(s, &s->target, &file->f_path);
 }
 
+/* Finds the interpreter's argument as the kernel will: all that follows its name, less blanks. */
+static enum step line_step(u32 round, struct script **held)
+{
+	struct script *script = *held;
+	u32 at = round + 2;
+	u8 byte = script->line[below(at, sizeof script->line)];
+
+	if (!byte || byte == '\n')
+		return DONE;
+	if (byte == ' ' || byte == '\t')
+		return AGAIN;
+	if (script->end && script->end != at && !script->option)
+		script->option = at;
+	script->end = at + 1;
+	return AGAIN;
+}
+
 /* Returns whether it could. */
 INLINE int remember_script(struct scratch *s, const struct linux_binprm *bprm)
 {
@@ -86,12 +107,41 @@ INLINE int remember_script(struct scratch *s, const struct linux_binprm *bprm)
 
 	if (!script)
 		return 0;
+	__builtin_memcpy(script->line, bprm->buf, sizeof script->line);
+	script->depth = script->line[0] == '#' && script->line[1] == '!';
+	script->option = script->end = 0;
+	struct script *held = script;
+
+	bpf_loop(sizeof script->line - 3, line_step, &held, 0);
+	script->line[below(script->end, sizeof script->line)] = 0;
 	script->link = s->link;
 	script->argc = bprm->argc;
 	script->outside = s->target.outside;
 	script->path.length = length_of(&s->target);
 	bpf_probe_read_kernel(script->path.bytes, below(script->path.length, MAX_PATH),
 			      text_of(&s->target));
+	return 1;
+}
+
+/* Points s->arguments at those that the new image will have. Returns whether they are known. */
+INLINE int foresee_arguments(struct scratch *s, const struct linux_binprm *bprm, int first)
+{
+	struct script *script = bpf_task_storage_get(&scripts, bpf_get_current_task_btf(), NULL, 0);
+	struct arguments *a = &s->arguments;
+
+	*a = (struct arguments){};
+	a->vector = exec_argv(&a->pointer_size);
+	if (!a->vector || (first && *(u32 *)bprm->buf == ELF_MAGIC))
+		return 1;
+	if (!first) {
+		if (!script || !script->depth || script->depth++ > 1)
+			return 0;
+		a->leaders[below(a->leading++, MAX_LEADERS)] = address_of(bprm->interp);
+		if (script->option)
+			a->leaders[below(a->leading++, MAX_LEADERS)] =
+				address_of(script->line) + script->option;
+	}
+	a->leaders[below(a->leading++, MAX_LEADERS)] = address_of(bprm->filename);
 	return 1;
 }
 
@@ -123,23 +173,21 @@ HOOK_AS(before_exec, bprm_check_security, bprm_check)
 	int elf = *(u32 *)bprm->buf == ELF_MAGIC;
 
 	keep_caller(s, caller);
-	s->arguments = (struct arguments){};
-	s->arguments.vector = exec_argv(&s->arguments.pointer_size);
-	/* An interpreter gets other arguments than these. */
-	if (learn_arguments(s, o.t) && first)
+	give_caller(s, caller); /* so that both verdicts, and both questions, agree */
+	int foreseen = foresee_arguments(s, bprm, first);
+
+	if (learn_arguments(s, o.t) && foreseen)
 		s->known |= FACT_ARGS;
 	int resolved = name_program(s, bprm->file) & name_invoked(s, address_of(bprm->interp));
 	int judged_again = elf || (first && resolved && remember_script(s, bprm));
 
 	judge_path(s, o.t, resolved);
-	if (judged_again && (!is_refused(s) || s->wanted & ~s->known & FACT_ARGS)) {
-		release(s);
-		return 0;
-	}
-	return finish(&o, 0) ? -EACCES : 0;
+	if (judged_again && !(s->known & FACT_ARGS) && (!is_refused(s) || s->wanted & FACT_ARGS))
+		return release(s), 0;
+	s->stage = judged_again ? STAGE_EARLY : STAGE_ONLY;
+	return hook_result(finish(&o, 0));
 }
 
-/* By now the exec can't fail, so a refusal is a kill. */
 INLINE int finish_late(struct operation *o, int resolved)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
@@ -149,8 +197,8 @@ INLINE int finish_late(struct operation *o, int resolved)
 		give_caller(o->s, caller);
 	judge_path(o->s, o->t, resolved);
 	o->s->trusted = 0; /* that was the old image */
-	if (o->s->outcome.enforced.action == ACTION_DENY)
-		o->s->outcome.enforced.action = ACTION_KILL;
+	o->s->stage = STAGE_LATER;
+	o->s->unholdable = o->s->irrevocable = 1;
 	return finish(o, 0);
 }
 
@@ -195,6 +243,7 @@ SEC("tp_btf/sched_process_exec") int after_exec(u64 *ctx)
 	read_own_arguments(o.s, o.t, 0);
 	finish_late(&o,
 		    name_program(o.s, bprm->file) & name_invoked(o.s, address_of(bprm->interp)));
+	bpf_task_storage_delete(&askers, task);
 	return 0;
 }
 
@@ -204,7 +253,7 @@ NOTICE(bprm_committed_creds)
 	struct tag *tag = current_tag();
 
 	if (tag)
-		tag->flags = bpf_get_current_task_btf()->ptrace ? TAG_TAINTED : 0;
+		tag->flags = is_traced(bpf_get_current_task_btf()) ? TAG_TAINTED : 0;
 	return 0;
 }
 
@@ -264,8 +313,10 @@ HOOK(mmap_file)
 
 	copy_path(&o.s->second, text_of(&o.s->target), length_of(&o.s->target));
 	judge_path(o.s, o.t, resolved);
-	if (finish(&o, 0))
-		return -EACCES;
+	int error = finish(&o, 0);
+
+	if (error)
+		return hook_result(error);
 	__sync_fetch_and_and(&tag->flags, ~TAG_LOADER);
 	return 0;
 }

@@ -78,7 +78,7 @@ GLOBAL int name_caller(struct scratch *s)
 	if (!s || !tag || !resolve_caller(s))
 		return 0;
 	s->trustworthy = !(tag->flags & TAG_TAINTED) && !s->spare.outside &&
-			 !bpf_get_current_task_btf()->ptrace;
+			 !is_traced(bpf_get_current_task_btf());
 	return 1;
 }
 
@@ -145,14 +145,20 @@ static enum step argument_step(u32 round, struct judging *j)
 	struct arguments *a = &s->arguments;
 	struct matches *m = &s->spare_matches;
 
+	int leads = a->index < a->leading;
+	u64 own = a->index - a->leading + (a->leading != 0); /* they replace the first */
+
+	if (leads && !a->at)
+		a->at = a->leaders[below(a->index, MAX_LEADERS)];
 	if (a->vector && !a->at &&
 	    bpf_probe_read_user(&a->at, a->pointer_size == 4 ? 4 : 8,
-				a->vector + (u64)a->index * a->pointer_size))
+				a->vector + own * a->pointer_size))
 		return DONE;
 	a->complete = a->vector ? !a->at : a->end && a->at >= a->end;
 	if (a->complete)
 		return DONE;
-	long length = bpf_probe_read_user_str(s->spare.bytes, chunk, a->at);
+	long length = leads ? bpf_probe_read_kernel_str(s->spare.bytes, chunk, (void *)a->at)
+			    : bpf_probe_read_user_str(s->spare.bytes, chunk, a->at);
 	int whole = length < chunk;
 
 	if (length < 0)

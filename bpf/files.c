@@ -12,12 +12,14 @@
  * not just this name for it. */
 INLINE int decide_file(struct operation *o, enum op op, const struct vfsmount *vfsmount,
 		       const struct dentry *dentry, const struct inode *inode, u64 layout,
-		       u64 print)
+		       u64 print, enum stage stage)
 {
 	if (vfsmount && is_internal(address_of(vfsmount)))
 		return 0;
 	if (!begin(o, op))
 		return -EACCES;
+	o->s->stage = stage;
+	o->s->unholdable = stage == STAGE_LATER;
 	if (inode)
 		consider_links(o->s, inode);
 	locate(o->s, o->t, layout, vfsmount, dentry);
@@ -56,9 +58,13 @@ HOOK(file_open)
 	for (u32 op = OP_WRITE; op >= OP_READ; op--) {
 		u64 own = layout ? print + op : 0;
 
-		if ((op == OP_WRITE ? writes : mode & FMODE_READ) && !is_quiet(own) &&
-		    decide_file(&o, op, vfsmount, dentry, inode, layout, own))
-			return -EACCES;
+		if (!(op == OP_WRITE ? writes : mode & FMODE_READ) || is_quiet(own))
+			continue;
+		int error = decide_file(&o, op, vfsmount, dentry, inode, layout, own,
+					mode & FMODE_CREATED ? STAGE_LATER : STAGE_ONLY);
+
+		if (error)
+			return hook_result(error);
 	}
 	return 0;
 }
@@ -72,17 +78,17 @@ SEC("fexit/vfs_rmdir") int after_rmdir(u64 *ctx)
 	return 0;
 }
 
-INLINE int decide_write(struct vfsmount *vfsmount, struct dentry *dentry, struct inode *inode)
+INLINE int decide_path(enum op op, struct vfsmount *vfsmount, struct dentry *dentry,
+		       struct inode *inode, enum stage stage)
 {
 	struct tag *tag = current_tag();
 	struct operation o;
 
 	if (!tag)
 		return 0;
-	if (!admit(&o, tag) ||
-	    decide_file(&o, OP_WRITE, vfsmount, dentry, inode, layout_print(), 0))
+	if (!admit(&o, tag))
 		return -EACCES;
-	return 0;
+	return hook_result(decide_file(&o, op, vfsmount, dentry, inode, layout_print(), 0, stage));
 }
 
 /* A name comes or goes: the arguments are the directory's path and the entry. */
@@ -90,15 +96,15 @@ INLINE int decide_entry(u64 *ctx)
 {
 	const struct path *directory = ARG(0);
 
-	return decide_write(directory->mnt, ARG(1), NULL);
+	return decide_path(OP_WRITE, directory->mnt, ARG(1), NULL, STAGE_ONLY);
 }
 
 /* A file changes: the argument is its path. */
-INLINE int decide_change(u64 *ctx)
+INLINE int decide_change(u64 *ctx, enum stage stage)
 {
 	const struct path *path = ARG(0);
 
-	return decide_write(path->mnt, path->dentry, path->dentry->d_inode);
+	return decide_path(OP_WRITE, path->mnt, path->dentry, path->dentry->d_inode, stage);
 }
 
 /* An attribute, such as an ACL, changes: the second argument is the file's entry. */
@@ -111,7 +117,7 @@ INLINE int decide_attribute(u64 *ctx)
 	 */
 	if (address_of(task->cred) != address_of(task->real_cred) && !(task->flags & PF_IO_WORKER))
 		return 0;
-	return decide_write(NULL, dentry, dentry->d_inode);
+	return decide_path(OP_WRITE, NULL, dentry, dentry->d_inode, STAGE_ONLY);
 }
 
 HOOK(path_mknod)
@@ -126,7 +132,13 @@ HOOK(path_mknod)
 		if (tag && GUARD(tag, OP_KERNEL, "device node"))
 			return -EACCES;
 	}
-	return decide_entry(ctx);
+	const struct path *directory = ARG(0);
+	int error = decide_entry(ctx);
+
+	/* By the time that file_open judges the read, the file is made. */
+	if (error || !current_tag() || !opens_to_read())
+		return hook_result(error);
+	return decide_path(OP_READ, directory->mnt, ARG(1), NULL, STAGE_EARLY);
 }
 
 HOOK(path_mkdir)
@@ -146,17 +158,19 @@ HOOK(path_rmdir)
 
 HOOK(path_truncate)
 {
-	return decide_change(ctx);
+	/* Within a lookup, it is an open that truncates. */
+	return decide_change(ctx, address_of(bpf_get_current_task_btf()->nameidata) ? STAGE_LATER
+										    : STAGE_ONLY);
 }
 
 HOOK(path_chmod)
 {
-	return decide_change(ctx);
+	return decide_change(ctx, STAGE_ONLY);
 }
 
 HOOK(path_chown)
 {
-	return decide_change(ctx);
+	return decide_change(ctx, STAGE_ONLY);
 }
 
 HOOK(inode_setxattr)

@@ -90,17 +90,6 @@ INLINE int is_ps(const struct tag *tag)
 	return !(tag->flags & TAG_TAINTED) && !__builtin_memcmp(name, "ps", 3);
 }
 
-INLINE int guard_unrecorded(struct tag *tag, enum op op)
-{
-	struct operation o;
-
-	if (!admit(&o, tag) || !begin(&o, op))
-		return -EACCES;
-	o.s->unrecorded = 1;
-	judge_unnamed(o.s, o.t, 0);
-	return finish(&o, 0) ? -EACCES : 0;
-}
-
 HOOK(ptrace_access_check)
 {
 	struct tag *tag = current_tag();
@@ -116,7 +105,7 @@ HOOK(ptrace_access_check)
 	} else if (theirs || (mode & PTRACE_MODE_FSCREDS && !is_private_entry())) {
 		return 0;
 	} else if (is_ps(tag)) {
-		return guard_unrecorded(tag, OP_TRACE);
+		return GUARD(tag, OP_TRACE, "") ? -EACCES : 0;
 	}
 	return guard_process(tag, OP_TRACE, ARG(0));
 }

@@ -21,12 +21,25 @@ INLINE u32 number_at(const struct pid *pid, u32 level)
 	return PEEK(struct pid, address_of(pid) + level * SIZE(struct upid), numbers[0].nr);
 }
 
-/* A process's pid as the daemon sees it, or 0. */
-INLINE u32 pid_of(struct task_struct *task)
+/* As the daemon sees it, or 0. */
+INLINE u32 thread_id(struct task_struct *task)
 {
-	const struct pid *pid = task->group_leader->thread_pid;
+	const struct pid *pid = task->thread_pid;
 
 	return pid->level < host.pid_level ? 0 : number_at(pid, host.pid_level);
+}
+
+INLINE u32 pid_of(struct task_struct *task)
+{
+	return thread_id(task->group_leader);
+}
+
+/* The daemon traces a thread only to park it. */
+INLINE int is_traced(struct task_struct *task)
+{
+	const struct counters *count = slot_of(&counters, 0);
+
+	return task->ptrace && !(count && count->answerer == task->parent->pid);
 }
 
 /* Whether `instance` is `ancestor` or one of its sub-agents. */

@@ -11,7 +11,12 @@
 
 #define EACCES 13
 #define ENOMEM 12
+#define EBUSY 16
+#define ENOSYS 38
+#define ERESTARTNOINTR 513
 #define SIGKILL 9
+#define SIGCONT 18
+#define SIGSTOP 19
 #define PF_IO_WORKER 0x10
 #define S_IFMT 0170000
 #define S_IFBLK 0060000
@@ -127,7 +132,22 @@ typedef struct {
 struct signal_struct {
 	atomic_t live;
 };
+struct sigaction {
+	void *sa_handler;
+};
+struct k_sigaction {
+	struct sigaction sa;
+};
+struct sighand_struct {
+	struct k_sigaction action[1];
+};
+struct thread_info {
+	unsigned long flags;
+};
 struct task_struct {
+	struct thread_info thread_info;
+	struct task_struct *parent;
+	struct sighand_struct *sighand;
 	u32 flags;
 	u32 ptrace;
 	struct mm_struct *mm;
@@ -151,7 +171,7 @@ struct linux_binprm {
 	char buf[256];
 };
 struct pt_regs___x86 {
-	unsigned long cx, dx, si, orig_ax;
+	unsigned long ax, cx, dx, si, orig_ax;
 };
 struct pt_regs___arm64 {
 	u64 regs[31];
@@ -178,6 +198,9 @@ struct __sk_buff {
 struct sock_common {
 	possible_net_t skc_net;
 	atomic64_t skc_cookie;
+	u32 skc_daddr;
+	u16 skc_dport;
+	struct in6_addr skc_v6_daddr;
 	u32 skc_rcv_saddr;
 	u16 skc_num;
 	u16 skc_family;
@@ -185,6 +208,7 @@ struct sock_common {
 };
 struct sock {
 	struct sock_common __sk_common;
+	u32 sk_max_ack_backlog;
 	u16 sk_type;
 	u16 sk_protocol;
 	struct socket *sk_socket;
@@ -203,6 +227,7 @@ struct unix_address {
 };
 struct unix_sock {
 	struct unix_address *addr;
+	struct sock *peer;
 	struct path path;
 };
 struct msghdr {
@@ -237,6 +262,7 @@ HELPER(112, long, bpf_probe_read_user, void *to, u32 size, u64 from);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);
 HELPER(114, long, bpf_probe_read_user_str, void *to, u32 size, u64 from);
 HELPER(115, long, bpf_probe_read_kernel_str, void *to, u32 size, const void *from);
+HELPER(117, long, bpf_send_signal_thread, u32 signal);
 HELPER(125, u64, bpf_ktime_get_boot_ns, void);
 HELPER(127, long, bpf_seq_write, struct seq_file *seq, const void *data, u32 size);
 HELPER(130, long, bpf_ringbuf_output, void *ring, void *data, u64 size, u64 flags);
@@ -287,6 +313,15 @@ INLINE u64 below(u64 index, u64 size)
 INLINE enum step again_if(u64 condition)
 {
 	return below(!condition, 2);
+}
+
+/* The same of a hook, which gives one of these three. */
+INLINE int hook_result(int error)
+{
+	asm volatile("" : "+r"(error));
+	if (error == -ERESTARTNOINTR)
+		return -ERESTARTNOINTR;
+	return error ? -EACCES : 0;
 }
 
 /* A hook's arguments are ARG(0) and so on. The two sensors differ only in where they attach. */
@@ -351,11 +386,57 @@ INLINE u32 view_of(u64 mount)
 	return PEEK(struct mnt_namespace, PEEK(struct mount, mount, mnt_ns), ns.inum);
 }
 
+INLINE u64 user_registers(void)
+{
+	return address_of(bpf_task_pt_regs(bpf_get_current_task_btf()));
+}
+
+INLINE int is_interrupted(void)
+{
+	u32 pending = HAS_FIELD(struct pt_regs___x86, orig_ax) ? 4 : 1; /* TIF_SIGPENDING */
+
+	return (*(volatile unsigned long *)&bpf_get_current_task_btf()->thread_info.flags &
+		pending) != 0;
+}
+
+/* Whether a hook's error is that of a system call, and not of work that io_uring does. */
+INLINE int is_restartable(void)
+{
+	const int io_uring_enter = 426;
+	u64 at = user_registers();
+
+	if (bpf_get_current_task_btf()->flags & PF_IO_WORKER)
+		return 0;
+	if (HAS_FIELD(struct pt_regs___x86, orig_ax))
+		return (int)PEEK(struct pt_regs___x86, at, ax) == -ENOSYS &&
+		       (int)PEEK(struct pt_regs___x86, at, orig_ax) != io_uring_enter;
+	int call = PEEK(struct pt_regs___arm64, at, syscallno);
+
+	return call >= 0 && call != io_uring_enter;
+}
+
+/* Whether the current call is known to be an open for reading. */
+INLINE int opens_to_read(void)
+{
+	const u64 access = 3, write_only = 1;
+	u64 at = user_registers();
+
+	if (!HAS_FIELD(struct pt_regs___x86, orig_ax))
+		return PEEK(struct pt_regs___arm64, at, syscallno) == 56 && /* openat */
+		       (PEEK(struct pt_regs___arm64, at, regs[2]) & access) != write_only;
+	switch (PEEK(struct pt_regs___x86, at, orig_ax)) {
+	case 2: /* open */
+		return (PEEK(struct pt_regs___x86, at, si) & access) != write_only;
+	case 257: /* openat */
+		return (PEEK(struct pt_regs___x86, at, dx) & access) != write_only;
+	}
+	return 0;
+}
+
 /* The user's argv during an exec, and the size of its pointers; 0 if the call is unknown. */
 INLINE u64 exec_argv(u32 *pointer_size)
 {
-	void *regs = bpf_task_pt_regs(bpf_get_current_task_btf());
-	u64 at = address_of(regs);
+	u64 at = user_registers();
 
 	*pointer_size = 8;
 	if (HAS_FIELD(struct pt_regs___x86, orig_ax)) {

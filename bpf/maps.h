@@ -22,6 +22,11 @@ enum map_flag { NO_PREALLOC = 1, MMAPABLE = 1 << 10 };
 		key_type *key;                                                                     \
 		value_type *value;                                                                 \
 	} name SEC(".maps")
+#define RING(name, size)                                                                           \
+	struct {                                                                                   \
+		SETTING(type, RINGBUF);                                                            \
+		SETTING(max_entries, size);                                                        \
+	} name SEC(".maps")
 
 enum {
 	RING_SIZE = 32 << 20,
@@ -59,6 +64,15 @@ struct stream {
 	struct parser parser;
 };
 
+/* A thread's or a socket's question, while it is open. */
+struct wait {
+	u64 question;
+	u64 ticket; /* 0 until the question is in the ring */
+	u64 next_plea;
+	u32 answerer;
+	u32 pleas;
+};
+
 /* A socket whose packets are read. No task is at hand then, so this says whose it is. */
 struct watched {
 	struct destination to;
@@ -66,8 +80,11 @@ struct watched {
 	u16 first_port;
 	u16 datagram;
 	u64 birth;
+	u64 marks; /* under which `to` was last judged */
+	struct wait wait;
 	u32 instance, pid, ppid, uid;
 	u32 network;
+	u32 waits_for_marks; /* they, and no new name, brought its question */
 	struct caller caller;
 	struct stream sent, received;
 };
@@ -92,10 +109,7 @@ struct {
 	} *values[];
 } policy SEC(".maps");
 
-struct {
-	SETTING(type, RINGBUF);
-	SETTING(max_entries, RING_SIZE);
-} events SEC(".maps");
+RING(events, RING_SIZE);
 
 INLINE void *slot_of(const void *map, u32 index)
 {

@@ -177,24 +177,40 @@ INLINE void judge_lookup(struct scratch *s, const struct tables *t, const struct
 	judge_name(s, t, 0);
 }
 
-/* Returns whether the packet may go on. */
-INLINE int finish_packet(struct scratch *s, const struct tables *t, const struct watched *socket)
+INLINE void describe_packet(struct scratch *s, const struct tables *t, const struct watched *socket)
 {
-	if (is_worth_reporting(s, t)) {
-		struct event *e = &s->event;
+	struct event *e = &s->event;
 
-		describe_target(s, t);
-		e->birth = socket->birth;
-		e->pid = socket->pid;
-		e->ppid = socket->ppid;
-		e->uid = socket->uid;
-		recall_caller(s);
-		e->program_length = append(s, e->args_length + e->target_length, &s->spare);
+	describe_target(s, t);
+	e->birth = socket->birth;
+	e->pid = socket->pid;
+	e->ppid = socket->ppid;
+	e->uid = socket->uid;
+	recall_caller(s);
+	e->program_length = append(s, e->args_length + e->target_length, &s->spare);
+}
+
+/* Asks, reports and marks, as the outcome says. Returns the packet's turn. */
+GLOBAL int finish_packet(struct scratch *s, const struct tables *t, struct watched *socket)
+{
+	if (!s || !t || !socket)
+		return STOP;
+	describe_packet(s, t, socket);
+	socket->waits_for_marks = s->only_marked;
+	if (s->outcome.asks.count && !is_refused(s) && consult_for_packet(s, &socket->wait) == WAIT)
+		return WAIT;
+	socket->wait.question = 0;
+	/* Before the report, on which the daemon looks for the socket to hang up. */
+	if (is_refused(s) && (!socket->datagram || socket->to.route != ROUTE_RESOLVER))
+		socket->to.route = ROUTE_REFUSED;
+	if (is_worth_reporting(s, t))
 		report(s);
-	}
 	if (s->outcome.enforced.action == ACTION_KILL_AGENT)
 		doom(s->instance);
-	return !is_refused(s);
+	if (is_refused(s))
+		return STOP;
+	set_marks(s, t);
+	return GO;
 }
 
 /* Makes s->peer what the finding names. Returns whether that needs a verdict. */
@@ -237,6 +253,7 @@ static enum step send_step(u32 round, struct reading *r)
 		return AGAIN;
 	bpf_probe_read_kernel(&s->peer, sizeof s->peer, &socket->to);
 	s->op = OP_CONNECT;
+	s->unrecorded = 0;
 	if (segment->finding != FOUND_NONSENSE && !lookup && !take_name(s, socket, p))
 		return AGAIN;
 	if (segment->finding == FOUND_NONSENSE) {
@@ -259,11 +276,10 @@ static enum step send_step(u32 round, struct reading *r)
 		judge_name(s, t, 0);
 		bpf_probe_read_kernel(&socket->to, sizeof s->peer, &s->peer);
 	}
-	/* Before the report, on which the daemon looks for the socket to hang up. */
-	segment->refused = is_refused(s);
-	if (segment->refused && !socket->datagram)
-		socket->to.route = ROUTE_REFUSED;
-	return again_if(finish_packet(s, t, socket));
+	segment->turn = finish_packet(s, t, socket);
+	if (segment->turn == WAIT) /* the rest is read when it comes again */
+		socket->sent.next -= segment->head.end - segment->head.at;
+	return again_if(segment->turn == GO);
 }
 
 /* Returns the socket's parser for this direction, or NULL if the packet is out of order. */
@@ -280,18 +296,55 @@ INLINE struct parser *take_parser(struct scratch *s, struct watched *socket, str
 	return &s->parser;
 }
 
+INLINE int take_owner(struct operation *o, const struct watched *socket)
+{
+	o->agent = agent_at(socket->instance);
+	return o->agent && o->agent->instance == socket->instance && take_tables(o);
+}
+
 INLINE int begin_packet(struct operation *o, const struct watched *socket, u64 cookie,
 			const struct segment_head *head)
 {
-	o->agent = agent_at(socket->instance);
-	if (!o->agent || o->agent->instance != socket->instance || !take_tables(o) ||
-	    !begin(o, OP_CONNECT))
+	if (!take_owner(o, socket) || !begin(o, OP_CONNECT))
 		return 0;
 	o->s->segment.cookie = cookie;
 	o->s->segment.head = *head;
-	o->s->segment.refused = 0;
+	o->s->segment.turn = GO;
 	o->s->event.flags = EVENT_PACKET;
 	return 1;
+}
+
+INLINE void know_caller(struct scratch *s, const struct tables *t, const struct watched *socket)
+{
+	give_caller(s, &socket->caller);
+	s->known = recall_caller(s) && match_caller(s, t) ? FACT_CALLER : 0;
+}
+
+/* Judges where the socket leads again, if it waits for an answer or its tree has gained a mark.
+ * This sees what socket_sendmsg does not, such as sendfile() on 6.1. Returns whether it may send.
+ */
+INLINE int is_still_allowed(struct watched *socket, u64 cookie)
+{
+	struct segment_head head = {};
+	struct operation o;
+
+	if (socket->to.route == ROUTE_RESOLVER || !take_owner(&o, socket) ||
+	    (!socket->wait.question && socket->marks == marks_print(&o)))
+		return 1;
+	if (!begin_packet(&o, socket, cookie, &head))
+		return 0;
+	struct scratch *s = o.s;
+
+	know_caller(s, o.t, socket);
+	s->only_marked = !socket->wait.question || socket->waits_for_marks;
+	bpf_probe_read_kernel(&s->peer, sizeof s->peer, &socket->to);
+	judge_name(s, o.t, 0);
+	int allowed = finish_packet(s, o.t, socket) == GO;
+
+	if (allowed)
+		socket->marks = marks_print(&o);
+	release(s);
+	return allowed;
 }
 
 SEC("cgroup_skb/egress") int sent(struct __sk_buff *packet)
@@ -303,14 +356,17 @@ SEC("cgroup_skb/egress") int sent(struct __sk_buff *packet)
 
 	if (!socket)
 		return PASS;
-	if (!read_headers(packet, &head, socket->datagram))
-		return DROP;
-	int empty = head.at == head.end && !head.opens;
+	int unread = socket->datagram &&
+		     socket->to.route != ROUTE_RESOLVER; /* it is watched for marks, or to ask */
 
+	if (!unread && !read_headers(packet, &head, socket->datagram))
+		return DROP;
 	/* Acknowledgements and resets always pass, so that the peer learns of a hang-up. */
-	if (empty || socket->to.route == ROUTE_REFUSED)
-		return empty ? PASS : DROP;
-	if (socket->sent.parser.protocol == PROTOCOL_OPAQUE && !head.opens)
+	if (!unread && head.at == head.end && !head.opens)
+		return PASS;
+	if (socket->to.route == ROUTE_REFUSED || !is_still_allowed(socket, cookie))
+		return DROP;
+	if (unread || (socket->sent.parser.protocol == PROTOCOL_OPAQUE && !head.opens))
 		return PASS;
 	/* With gso_size, one datagram is about to become several. */
 	if ((socket->datagram && packet->gso_size) || !begin_packet(&o, socket, cookie, &head))
@@ -321,11 +377,10 @@ SEC("cgroup_skb/egress") int sent(struct __sk_buff *packet)
 				  take_parser(s, socket, &socket->sent, protocol)};
 
 	if (reading.parser) {
-		give_caller(s, &socket->caller);
-		s->known = recall_caller(s) && match_caller(s, o.t) ? FACT_CALLER : 0;
+		know_caller(s, o.t, socket);
 		bpf_loop(MAX_ROUNDS, send_step, &reading, 0);
 	}
-	int passes = reading.parser && !s->segment.refused;
+	int passes = reading.parser && s->segment.turn == GO;
 
 	release(s);
 	return below(passes, 2);

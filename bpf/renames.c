@@ -6,11 +6,19 @@
 
 static const u8 compared_ops[] = {OP_READ, OP_WRITE, OP_EXEC, OP_UNIX_CONNECT};
 
+/* They are made twice where there are marks: with those that the agent has, and with all. */
 enum { VIEWPOINTS = 2, COMPARISONS = sizeof compared_ops * VIEWPOINTS };
 
 INLINE u32 action_of(const struct tables *t, u32 rule)
 {
 	return rule_at(t, rule)->action;
+}
+
+INLINE int loses_mark(const struct judging *j, u32 rule, u32 layer)
+{
+	u64 mark = rule_at(j->t, rule)->mark;
+
+	return mark && mark != j->s->move.kept_mark[below(layer, MAX_LAYERS)];
 }
 
 /* What would lose a flag is flagged. No decider can undo a rename, so the rest is refused. */
@@ -49,6 +57,12 @@ static enum step weigh_gained(u32 round, struct judging *j)
 		return AGAIN;
 	u32 *floor = &s->move.floor[below(layer, MAX_LAYERS)], action = action_of(j->t, rule);
 
+	if (action < ACTION_DENY) {
+		u32 *first = &s->move.first_new[below(layer, MAX_LAYERS)];
+
+		*first = rule < *first ? rule : *first;
+		s->move.kept_mark[below(layer, MAX_LAYERS)] &= rule_at(j->t, rule)->mark;
+	}
 	if (action < action_of(j->t, *floor) ||
 	    (action == action_of(j->t, *floor) && rule < *floor))
 		*floor = rule;
@@ -67,9 +81,13 @@ static enum step weigh_left(u32 round, struct judging *j)
 		return DONE;
 	u32 floor = s->move.floor[below(layer, MAX_LAYERS)];
 
-	if (layer >= 0 && rule < s->move.from_best[below(layer, MAX_LAYERS)] &&
-	    action_of(j->t, rule) > action_of(j->t, floor) && (!in_both || floor < rule))
+	if (layer < 0 || rule >= s->move.from_best[below(layer, MAX_LAYERS)])
+		return AGAIN;
+	if (action_of(j->t, rule) > action_of(j->t, floor) && (!in_both || floor < rule))
 		vote_shed(s, j->t, rule);
+	if (loses_mark(j, rule, layer) &&
+	    (!in_both || s->move.first_new[below(layer, MAX_LAYERS)] < rule))
+		vote(s, j->t, rule, ACTION_DENY, EVENT_SECOND_NAME);
 	return AGAIN;
 }
 
@@ -80,6 +98,18 @@ static enum step compare_layer(u32 layer, struct judging *j)
 
 	if (action_of(j->t, before) > action_of(j->t, move->floor[below(layer, MAX_LAYERS)]))
 		vote_shed(j->s, j->t, before);
+	if (loses_mark(j, before, layer))
+		vote(j->s, j->t, before, ACTION_DENY, EVENT_SECOND_NAME);
+	return AGAIN;
+}
+
+static enum step start_layer(u32 layer, struct judging *j)
+{
+	struct move *move = &j->s->move;
+	u64 at = below(layer, MAX_LAYERS);
+
+	move->floor[at] = move->first_new[at] = j->s->best[at];
+	move->kept_mark[at] = rule_at(j->t, j->s->best[at])->mark;
 	return AGAIN;
 }
 
@@ -92,12 +122,14 @@ static enum step compare_names(u32 index, struct judging *j)
 
 	s->op = compared_ops[below(index / VIEWPOINTS, sizeof compared_ops)];
 	s->viewpoint = LISTED_CALLER + index % VIEWPOINTS;
+	if (index >= COMPARISONS)
+		s->layer_marks = -1;
 	if (move->directory && !move->beneath && s->op != OP_READ && s->op != OP_WRITE)
 		return AGAIN;
 	weigh(s, j->t, &move->from);
 	__builtin_memcpy(move->from_best, s->best, sizeof s->best);
 	weigh(s, j->t, &s->matches);
-	__builtin_memcpy(move->floor, s->best, sizeof s->best);
+	bpf_loop(profile_at(j->t, s->profile)->layers, start_layer, &judging, 0);
 	if (move->beneath)
 		for_each_item(s, weigh_gained, &judging);
 	if (move->symlink)
@@ -158,7 +190,8 @@ static enum step compare_binding(u32 index, struct judging *j)
 	    move->to_pending.overflowed)
 		vote_unresolved(s, t);
 	if (move->beneath || move->from.count || s->matches.count)
-		bpf_loop(COMPARISONS, compare_names, &judging, 0);
+		bpf_loop(t->features & FEATURE_MARKS ? 2 * COMPARISONS : COMPARISONS, compare_names,
+			 &judging, 0);
 	return AGAIN;
 }
 
@@ -222,10 +255,13 @@ HOOK(path_rename)
 	const struct path *directory = ARG(0);
 	struct dentry *old = ARG(1), *new = ARG(3);
 
-	if (ctx[4] & RENAME_EXCHANGE ? decide_new_name(&o, directory, new, old)
-				     : !begin_write(&o, directory, old) || finish(&o, 0))
-		return -EACCES;
-	return decide_new_name(&o, directory, old, new) ? -EACCES : 0;
+	int error = -EACCES;
+
+	if (ctx[4] & RENAME_EXCHANGE)
+		error = decide_new_name(&o, directory, new, old);
+	else if (begin_write(&o, directory, old))
+		error = finish(&o, 0);
+	return hook_result(error ?: decide_new_name(&o, directory, old, new));
 }
 
 HOOK(path_link)
@@ -235,7 +271,7 @@ HOOK(path_link)
 
 	if (!tag)
 		return 0;
-	return !admit(&o, tag) || decide_new_name(&o, ARG(1), ARG(0), ARG(2)) ? -EACCES : 0;
+	return admit(&o, tag) ? hook_result(decide_new_name(&o, ARG(1), ARG(0), ARG(2))) : -EACCES;
 }
 
 HOOK(path_symlink)
@@ -256,5 +292,5 @@ HOOK(path_symlink)
 	s->second.bytes[MAX_PATH - 1] = 1;
 	s->move.symlink = 1;
 	compare(s, o.t, 1);
-	return finish(&o, 0) ? -EACCES : 0;
+	return hook_result(finish(&o, 0));
 }

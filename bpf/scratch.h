@@ -5,7 +5,7 @@
 
 enum {
 	MAX_MATCHES = 128,
-	MAX_REVIEWS = 16,
+	MAX_LEADERS = 4,
 	KNOWN_DIRECTORIES = 64,
 	DIRECTORY_LISTS = 6,
 	PATH_AUTOMATA = AUTOMATON_WORKSPACE + 1,
@@ -55,15 +55,16 @@ struct directory {
 
 struct verdict {
 	u16 rule;
-	u8 action;
-	u8 flags;
+	u16 action;
+	u32 flags;
 };
 
 struct outcome {
 	struct verdict enforced, observed;
 	u32 recorded;
-	u32 review_count;
-	u16 reviews[MAX_REVIEWS]; /* each layer's own, so that no layer's decider hides another's */
+	/* Each layer's own, so that no layer's decider or mark hides another's. */
+	struct rule_list reviews, asks, marks;
+	u32 enforced_marks; /* a bit for each of `marks` that an enforcing layer sets */
 };
 
 /* What a rule's conditions may need to know. Each is found out only once a rule asks. */
@@ -84,7 +85,8 @@ struct arguments {
 	u32 skip; /* how many come before the program's own name */
 	u32 index;
 	u32 complete, failed;
-	u32 pad;
+	u32 leading;
+	u64 leaders[MAX_LEADERS]; /* what a `#!` line puts first, in the kernel's memory */
 };
 
 /* A file's change of name, from s->second to s->target. */
@@ -93,7 +95,9 @@ struct move {
 	u32 directory;
 	u32 symlink; /* there is no old name: only what it puts in place counts */
 	u32 from_best[MAX_LAYERS];
-	u32 floor[MAX_LAYERS]; /* the loosest rule that may decide under the new name */
+	u32 floor[MAX_LAYERS];	   /* the loosest rule that may decide under the new name */
+	u32 first_new[MAX_LAYERS]; /* the first that may decide there, and did not before */
+	u64 kept_mark[MAX_LAYERS]; /* the one that all of those set */
 	struct matches from, from_pending, to_pending;
 };
 
@@ -109,12 +113,19 @@ struct segment {
 	struct segment_head head;
 	u64 cookie;
 	u32 finding;
-	u32 refused;
+	u32 turn; /* enum turn */
 	u8 chunk[256];
 };
 
 struct tidying {
 	u32 at, component_end, skip;
+};
+
+/* Of the hooks that judge one operation in one system call. */
+enum stage {
+	STAGE_ONLY,
+	STAGE_EARLY, /* it refuses or asks, and leaves the rest to the later one */
+	STAGE_LATER,
 };
 
 struct scratch {
@@ -123,7 +134,13 @@ struct scratch {
 	u64 began; /* the clock at the start of this operation */
 	u64 print;
 	struct link_key link; /* the target's, if it has several links */
-	u32 instance;
+	u64 marks, observed_marks;
+	u64 layer_marks; /* those that s->profile sees */
+	u32 instance, root;
+	u32 stage;
+	u32 unholdable;
+	u32 irrevocable; /* it can no longer fail, so a refusal is a kill */
+	u32 only_marked; /* the socket is open already, so only a mark changes its verdict */
 	u32 op;
 	u32 profile;
 	u32 list, item; /* of the loop over candidates */
@@ -156,6 +173,7 @@ struct scratch {
 	struct directory directories[KNOWN_DIRECTORIES];
 	u64 listed[MAX_CONDITIONS];   /* `began`, if the condition lists the caller */
 	u64 progress[MAX_CONDITIONS]; /* clock at the last match << 8 | globs matched */
+	struct plea plea;	      /* goes into the ring with the two that follow */
 	struct event event;
 	u8 text[2 * MAX_ARGS]; /* the verifier's bound for a masked offset plus a masked length */
 };

@@ -133,7 +133,9 @@ INLINE void judge_by_name(struct scratch *s, const struct tables *t, u32 network
 		if (!take_host(s, network, i))
 			continue;
 		judge_peer(s, t, stream);
-		u32 severity = s->outcome.enforced.action << 8 | s->outcome.observed.action;
+		u32 action = s->outcome.asks.count && !is_refused(s) ? ACTION_ASK
+								     : s->outcome.enforced.action;
+		u32 severity = action << 8 | s->outcome.observed.action;
 
 		if (severity < s->mildest) {
 			s->mildest = severity;
@@ -145,8 +147,13 @@ INLINE void judge_by_name(struct scratch *s, const struct tables *t, u32 network
 	judge_peer(s, t, stream);
 }
 
+INLINE int leads_to(const struct watched *socket, const struct address *address, u16 port)
+{
+	return is_same(&socket->first_address, address) && socket->first_port == port;
+}
+
 /* Has the socket's packets read from now on. Returns whether they will be. */
-INLINE int watch(struct operation *o, const struct sock *sk, int stream)
+INLINE int watch(struct operation *o, const struct sock *sk, int stream, int must_ask)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	u64 cookie = bpf_get_socket_cookie(sk);
@@ -160,22 +167,35 @@ INLINE int watch(struct operation *o, const struct sock *sk, int stream)
 	new->first_port = s->peer.port;
 	new->datagram = !stream;
 	new->birth = o->tag->birth;
+	new->wait.question = must_ask;
+	new->marks = marks_print(o);
 	new->instance = s->instance;
 	new->pid = pid_of(task);
 	new->ppid = pid_of(task->real_parent);
 	new->uid = bpf_get_current_uid_gid();
 	new->network = network_of(sk);
 	keep_caller(s, &new->caller);
-	bpf_map_update_elem(&watched, &cookie, new, ONLY_IF_ABSENT);
+	const struct watched *old = bpf_map_lookup_elem(&watched, &cookie);
+	int replaces = old && !stream && old->to.route == ROUTE_DIRECT;
+
+	bpf_map_update_elem(&watched, &cookie, new, replaces ? 0 : ONLY_IF_ABSENT);
 	/* A stream keeps its first peer: a connect() that then fails must not relabel it. */
 	const struct watched *kept = bpf_map_lookup_elem(&watched, &cookie);
 
-	return kept && (!stream || (is_same(&kept->first_address, &s->peer.address) &&
-				    kept->first_port == s->peer.port));
+	return kept && (!(stream || must_ask) || leads_to(kept, &s->peer.address, s->peer.port));
+}
+
+INLINE void take_endpoint(struct scratch *s, const struct endpoint *e)
+{
+	s->peer.address = e->address;
+	s->peer.port = e->port;
+	s->peer.has_address = 1;
+	s->peer.route = ROUTE_DIRECT;
+	clear_host(&s->peer.host);
 }
 
 INLINE int decide_endpoint(struct tag *tag, enum op op, const struct sock *sk,
-			   const struct endpoint *e)
+			   const struct endpoint *e, int sending)
 {
 	const struct counters *count = slot_of(&counters, 0);
 	int stream = sk->sk_type == SOCK_STREAM;
@@ -183,8 +203,8 @@ INLINE int decide_endpoint(struct tag *tag, enum op op, const struct sock *sk,
 
 	if (!count || !admit(&o, tag))
 		return -EACCES;
-	u64 print =
-		mix(operation_print(&o), count->answers << 32 | op << 17 | stream << 16 | e->port);
+	u64 print = mix(operation_print(&o),
+			count->answers << 32 | op << 18 | sending << 17 | stream << 16 | e->port);
 
 	for (int i = 0; i < 4; i++)
 		print = mix(print, e->address.words[i]);
@@ -197,15 +217,13 @@ INLINE int decide_endpoint(struct tag *tag, enum op op, const struct sock *sk,
 
 	/* libc connects to port 0 just to ask for a route, and does without an answer. */
 	s->unrecorded = op == OP_CONNECT && !e->port && sk->sk_protocol == UDP;
-	s->peer.address = e->address;
-	s->peer.port = e->port;
-	s->peer.has_address = 1;
-	clear_host(&s->peer.host);
+	take_endpoint(s, e);
 	if (watching && op == OP_CONNECT) {
 		judge_by_name(s, o.t, network_of(sk), stream);
-		if (stream || e->port == DNS_PORT) {
+		if (stream || e->port == DNS_PORT ||
+		    (!sending && e->port && o.t->features & FEATURE_MARKS)) {
 			print = 0;
-			if (!is_refused(s) && !watch(&o, sk, stream))
+			if (!is_refused(s) && !watch(&o, sk, stream, 0))
 				judge_unnamed(s, o.t, 1);
 		}
 	} else {
@@ -214,7 +232,12 @@ INLINE int decide_endpoint(struct tag *tag, enum op op, const struct sock *sk,
 		s->matches.overflowed |= watching && e->port == DNS_PORT;
 		judge(s, o.t);
 	}
-	return finish(&o, print) ? -EACCES : 0;
+	/* libc connects a datagram socket to each of a name's addresses, only to sort them. That
+	 * sends nothing, so the question waits for the first datagram. */
+	if (s->outcome.asks.count && op == OP_CONNECT && !stream && !sending && !is_refused(s) &&
+	    e->port != DNS_PORT && watch(&o, sk, stream, 1))
+		return release(s), 0;
+	return hook_result(finish(&o, print));
 }
 
 INLINE int decide_peer(const struct socket *socket, const void *sockaddr, int sending)
@@ -227,7 +250,7 @@ INLINE int decide_peer(const struct socket *socket, const void *sockaddr, int se
 	if (!tag || !socket->file || !is_inet(sk) || !read_endpoint(&peer, sk, sockaddr, sending))
 		return 0;
 	specify(&peer, sk);
-	return decide_endpoint(tag, OP_CONNECT, sk, &peer);
+	return decide_endpoint(tag, OP_CONNECT, sk, &peer, sending);
 }
 
 HOOK(socket_connect)
@@ -286,21 +309,6 @@ GLOBAL int carries_route(u64 at, u64 length)
 	return controls.routed;
 }
 
-HOOK(socket_sendmsg)
-{
-	const struct socket *socket = ARG(0);
-	const struct msghdr *message = ARG(1);
-
-	if (message->msg_controllen && is_inet(socket->sk) && current_tag() &&
-	    carries_route(address_of(message->msg_control), message->msg_controllen) &&
-	    refuse_route())
-		return -EACCES;
-	if (!message->msg_namelen ||
-	    (socket->type == SOCK_STREAM && !(message->msg_flags & MSG_FASTOPEN)))
-		return 0;
-	return decide_peer(socket, message->msg_name, 1);
-}
-
 /* Other kinds of socket reach their peers in ways that these hooks can't follow. */
 HOOK(socket_create)
 {
@@ -337,7 +345,7 @@ INLINE u64 server_print(u64 sk)
 }
 
 /* Judges a Unix socket by the name that it is bound to, whichever name the agent used. */
-INLINE int decide_unix(struct tag *tag, enum op op, u64 sk)
+INLINE int decide_unix(struct tag *tag, enum op op, u64 sk, int only_marked)
 {
 	u64 address = PEEK(struct unix_sock, sk, addr), print = server_print(sk);
 	struct operation o;
@@ -364,17 +372,32 @@ INLINE int decide_unix(struct tag *tag, enum op op, u64 sk)
 		s->target.end = MAX_PATH + 1;
 	}
 	s->own_server = server && descends(*server, s->instance);
+	s->only_marked = only_marked;
 	judge_path(s, o.t, resolved);
 	if (op == OP_UNIX_LISTEN)
 		bpf_map_update_elem(&servers, &print, &s->instance, 0);
-	return finish(&o, 0) ? -EACCES : 0;
+	return hook_result(finish(&o, 0));
+}
+
+INLINE u64 socket_print(const struct operation *o, const struct sock *sk)
+{
+	return mix(operation_print(o), bpf_get_socket_cookie(sk));
 }
 
 HOOK(unix_stream_connect)
 {
 	struct tag *tag = current_tag();
 
-	return tag ? decide_unix(tag, OP_UNIX_CONNECT, address_of(ARG(1))) : 0;
+	struct operation o;
+
+	if (!tag)
+		return 0;
+	u64 print = admit(&o, tag) && marks_print(&o) ? socket_print(&o, ARG(0)) : 0;
+	int error = decide_unix(tag, OP_UNIX_CONNECT, address_of(ARG(1)), 0);
+
+	if (!error)
+		remember(print);
+	return hook_result(error);
 }
 
 HOOK(unix_may_send)
@@ -382,7 +405,7 @@ HOOK(unix_may_send)
 	const struct socket *peer = ARG(1);
 	struct tag *tag = current_tag();
 
-	return tag ? decide_unix(tag, OP_UNIX_CONNECT, address_of(peer->sk)) : 0;
+	return tag ? decide_unix(tag, OP_UNIX_CONNECT, address_of(peer->sk), 0) : 0;
 }
 
 HOOK(socket_listen)
@@ -392,12 +415,12 @@ HOOK(socket_listen)
 	struct tag *tag = current_tag();
 
 	if (tag && sk && sk->__sk_common.skc_family == AF_UNIX)
-		return decide_unix(tag, OP_UNIX_LISTEN, address_of(sk));
+		return decide_unix(tag, OP_UNIX_LISTEN, address_of(sk), 0);
 	if (!tag || !is_inet(sk))
 		return 0;
 	struct endpoint own = own_endpoint(sk);
 
-	return decide_endpoint(tag, OP_LISTEN, sk, &own);
+	return decide_endpoint(tag, OP_LISTEN, sk, &own, 0);
 }
 
 /* A datagram socket listens by choosing its port. */
@@ -411,5 +434,99 @@ HOOK(socket_bind)
 	if (!tag || socket->type != SOCK_DGRAM || !is_inet(sk) ||
 	    !read_endpoint(&own, sk, ARG(1), 1) || !own.port)
 		return 0;
-	return decide_endpoint(tag, OP_LISTEN, sk, &own);
+	return decide_endpoint(tag, OP_LISTEN, sk, &own, 0);
+}
+
+INLINE struct endpoint peer_endpoint(const struct sock *sk)
+{
+	const struct sock_common *common = &sk->__sk_common;
+	struct endpoint peer = {{{0, 0, MAPPED, common->skc_daddr}},
+				__builtin_bswap16(common->skc_dport)};
+
+	if (common->skc_family == AF_INET6)
+		bpf_probe_read_kernel(&peer.address, sizeof peer.address, &common->skc_v6_daddr);
+	return peer;
+}
+
+/* A connection that the agent accepted follows its listener. */
+INLINE int decide_open_inet(struct operation *o, const struct sock *sk, u64 print)
+{
+	u64 cookie = bpf_get_socket_cookie(sk);
+	struct watched *known = bpf_map_lookup_elem(&watched, &cookie);
+	struct endpoint e = peer_endpoint(sk);
+
+	if (known && known->to.route == ROUTE_RESOLVER)
+		return 0;
+	if (known && known->datagram && !leads_to(known, &e.address, e.port)) {
+		bpf_map_delete_elem(&watched, &cookie);
+		known = NULL;
+	}
+	int must_ask = known && known->datagram && known->wait.question;
+	int accepted = !known && sk->sk_max_ack_backlog;
+
+	if (!e.port || (!must_ask && (!marks_print(o) || is_quiet(print) ||
+				      (known && known->marks == marks_print(o)))))
+		return 0;
+	if (!begin(o, accepted ? OP_LISTEN : OP_CONNECT))
+		return -EACCES;
+	struct scratch *s = o->s;
+
+	if (accepted)
+		e = own_endpoint(sk);
+	take_endpoint(s, &e);
+	if (known)
+		bpf_probe_read_kernel(&s->peer, sizeof s->peer, &known->to);
+	s->only_marked = !must_ask;
+	match_peer(s, o->t, 0);
+	judge(s, o->t);
+	int error = finish(o, 0);
+
+	if (error)
+		return error;
+	if (known) {
+		known->marks = marks_print(o);
+		known->wait.question = must_ask ? 0 : known->wait.question;
+	}
+	remember(print);
+	return 0;
+}
+
+/* A connected socket needs a verdict if its question is still to be asked, or once its tree is
+ * marked: then it answers to the rules on that mark. */
+INLINE int decide_open_socket(const struct socket *socket)
+{
+	const struct sock *sk = socket->sk;
+	struct tag *tag = current_tag();
+	struct operation o;
+
+	if (!tag || !sk || !socket->file || !admit(&o, tag) ||
+	    (!marks_print(&o) && socket->type != SOCK_DGRAM))
+		return 0;
+	u64 print = socket_print(&o, sk);
+
+	if (is_inet(sk))
+		return hook_result(decide_open_inet(&o, sk, print));
+	if (sk->__sk_common.skc_family != AF_UNIX || socket->type == SOCK_DGRAM || is_quiet(print))
+		return 0;
+	int error =
+		decide_unix(tag, OP_UNIX_CONNECT, PEEK(struct unix_sock, address_of(sk), peer), 1);
+
+	if (!error)
+		remember(print);
+	return hook_result(error);
+}
+
+HOOK(socket_sendmsg)
+{
+	const struct socket *socket = ARG(0);
+	const struct msghdr *message = ARG(1);
+
+	if (message->msg_controllen && is_inet(socket->sk) && current_tag() &&
+	    carries_route(address_of(message->msg_control), message->msg_controllen) &&
+	    refuse_route())
+		return -EACCES;
+	if (!message->msg_namelen ||
+	    (socket->type == SOCK_STREAM && !(message->msg_flags & MSG_FASTOPEN)))
+		return decide_open_socket(socket);
+	return decide_peer(socket, message->msg_name, 1);
 }

@@ -16,6 +16,7 @@ SEC("syscall") int survey(struct host *host)
 	int mode;
 
 	surveyor = bpf_get_current_pid_tgid();
+	host->daemon = surveyor >> 32;
 	host->rename_lock = ADDRESS_OF(rename_lock);
 	host->mount_lock = ADDRESS_OF(mount_lock);
 	host->pid_level = bpf_get_current_task_btf()->thread_pid->level;

@@ -26,6 +26,8 @@ INLINE int conditions_hold(struct scratch *s, const struct rule *rule)
 
 	if (rule->flags & RULE_SPARES_OWN && s->own_server)
 		return 0;
+	if (rule->when_marked && !(rule->when_marked & s->layer_marks))
+		return 0;
 	if (!needed)
 		return 1;
 	if (s->viewpoint) /* arguments are no boundary, so no second name is refused for them */
@@ -90,28 +92,48 @@ GLOBAL int weigh(struct scratch *s, const struct tables *t, const struct matches
 	return 0;
 }
 
-INLINE void add_review(struct outcome *outcome, u32 rule)
+/* Returns the rule's place in the list, or -1 if that is full. */
+GLOBAL int enlist(struct rule_list *list, u32 rule)
 {
-	for (u32 i = 0; i < MAX_REVIEWS; i++)
-		if (i < outcome->review_count && outcome->reviews[i] == rule)
-			return;
-	if (outcome->review_count < MAX_REVIEWS)
-		outcome->reviews[below(outcome->review_count++, MAX_REVIEWS)] = rule;
+	for (u32 i = 0; list && i < MAX_LISTED; i++) {
+		if (i == list->count)
+			list->rules[below(list->count++, MAX_LISTED)] = rule;
+		if (list->rules[i] == rule)
+			return i;
+	}
+	return -1;
 }
 
-/* Adds one layer's verdict to the outcome. */
+/* Adds one layer's verdict to the outcome. Questions are kept apart, since after a yes the other
+ * layers' verdicts stand. */
 GLOBAL int vote(struct scratch *s, const struct tables *t, u32 rule, u32 action, u32 flags)
 {
 	if (!s || !t)
 		return 0;
-	int observes = profile_at(t, s->profile)->mode == MODE_OBSERVE;
-	struct verdict *verdict = observes ? &s->outcome.observed : &s->outcome.enforced;
+	int observes = profile_at(t, s->profile)->mode == MODE_OBSERVE, place = 0;
+	struct outcome *outcome = &s->outcome;
+	struct verdict *verdict = observes ? &outcome->observed : &outcome->enforced;
 	int nameless = verdict->rule == NO_RULE && !(verdict->flags & EVENT_QUARANTINED);
 
+	if (s->op == OP_LOOKUP) { /* the connect that follows asks and marks */
+		action = action == ACTION_ASK ? ACTION_ALLOW : action;
+	} else if (rule_at(t, rule)->mark && !flags && !s->viewpoint) {
+		place = enlist(&outcome->marks, rule);
+		if (!observes)
+			outcome->enforced_marks |= 1 << below(place, MAX_LISTED);
+	}
+	if (action == ACTION_REVIEW && !observes)
+		place |= enlist(&outcome->reviews, rule);
+	if (action == ACTION_ASK && !observes) {
+		place |= enlist(&outcome->asks, rule);
+		action = ACTION_ALLOW;
+	}
+	if (place < 0 && action < ACTION_DENY) {
+		action = ACTION_DENY;
+		flags = EVENT_UNRESOLVED;
+	}
 	if (action > verdict->action || (action == verdict->action && nameless))
 		*verdict = (struct verdict){rule, action, flags | (observes ? EVENT_OBSERVED : 0)};
-	if (action == ACTION_REVIEW && !observes)
-		add_review(&s->outcome, rule);
 	return 0;
 }
 
@@ -130,7 +152,10 @@ INLINE const struct binding *take_binding(struct scratch *s, const struct tables
 	const struct binding *binding = &agent->bindings[below(index, MAX_BINDINGS)];
 
 	s->profile = binding->profile;
-	return profile_at(t, s->profile)->mode == MODE_DISABLED ? NULL : binding;
+	u32 mode = profile_at(t, s->profile)->mode;
+
+	s->layer_marks = s->marks | (mode == MODE_OBSERVE ? s->observed_marks : 0);
+	return mode == MODE_DISABLED ? NULL : binding;
 }
 
 INLINE u32 binding_count(const struct scratch *s)
@@ -144,7 +169,7 @@ static enum step vote_layer(u32 layer, struct judging *j)
 {
 	u32 rule = j->s->best[below(layer, MAX_LAYERS)];
 
-	if (rule != NO_RULE)
+	if (rule != NO_RULE && (!j->s->only_marked || rule_at(j->t, rule)->when_marked))
 		vote(j->s, j->t, rule, rule_at(j->t, rule)->action, 0);
 	return AGAIN;
 }
@@ -178,7 +203,7 @@ static enum step judge_binding(u32 index, struct judging *j)
 	weigh(s, t, &s->matches);
 	const struct profile *profile = profile_at(t, s->profile);
 
-	s->outcome.recorded |= profile->record >> s->op & 1;
+	s->outcome.recorded |= profile->record >> s->op & !s->only_marked;
 	bpf_loop(profile->layers, vote_layer, &judging, 0);
 	/* What is still unknown leaves the verdict open, and an open verdict is a denial. */
 	if (s->matches.overflowed || s->wanted & ~s->known || !profile->layers)

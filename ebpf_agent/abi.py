@@ -18,6 +18,8 @@ MAX_HOST = 256
 MAX_HOSTS_PER_ADDRESS = 4
 MAX_RESOLVERS = 4
 MAX_SUFFIXES = 8
+MAX_LISTED = 16
+MAX_MARKS = 64
 NO_RULE = MAX_RULES - 1
 
 
@@ -35,15 +37,17 @@ class Op(IntEnum):
     SIGNAL = 10
     MOUNT = 11
     KERNEL = 12
+    MARK = 13
 
 
 class Action(IntEnum):
     ALLOW = 0
     FLAG = 1
     REVIEW = 2
-    DENY = 3
-    KILL = 4
-    KILL_AGENT = 5
+    ASK = 3
+    DENY = 4
+    KILL = 5
+    KILL_AGENT = 6
 
 
 class Mode(IntEnum):
@@ -88,6 +92,17 @@ class RuleFlag(IntFlag):
     UNRECORDED = 2
 
 
+class Feature(IntFlag):
+    MARKS = 1
+
+
+class PleaKind(IntEnum):
+    ASK = 0
+    UNHELD = 1
+    PARK = 2
+    SIGNALLED = 3
+
+
 class Route(IntEnum):
     DIRECT = 0
     PROXY = 1
@@ -109,6 +124,7 @@ class TagFlag(IntFlag):
     TAINTED = 1
     TRUSTED = 2
     LOADER = 4
+    PARKED = 8
 
 
 class Hold(IntFlag):
@@ -128,6 +144,8 @@ class EventFlag(IntFlag):
     HOST = 32
     PACKET = 64
     QUARANTINED = 128
+    UNANSWERED = 256
+    UNHELD = 512
 
 
 class Rule(Structure):
@@ -138,6 +156,8 @@ class Rule(Structure):
         ("callers", c_uint8),
         ("args", c_uint8),
         ("flags", c_uint8),
+        ("mark", c_uint64),
+        ("when_marked", c_uint64),
     )
 
 
@@ -157,6 +177,8 @@ class Tables(Structure):
         ("generation", c_uint32),
         ("starts", c_uint32 * Automaton.COUNT),
         ("workspace_rules", c_uint32),
+        ("features", c_uint32),
+        ("pad", c_uint32),
         ("rules", Rule * MAX_RULES),
         ("profiles", Profile * MAX_PROFILES),
         ("cells", c_uint32 * MAX_CELLS),
@@ -194,6 +216,10 @@ class Agent(Structure):
         ("holds", c_uint32),
         ("epoch", c_uint32),
         ("started", c_uint64),
+        ("marks", c_uint64),
+        ("observed_marks", c_uint64),
+        ("pleaded", c_uint32),
+        ("heard", c_uint32),
         ("lineage", c_uint32 * MAX_LINEAGE),
         ("binding_count", c_uint32),
         ("bindings", Binding * MAX_BINDINGS),
@@ -274,8 +300,38 @@ class Event(Structure):
         ("rule", c_uint16),
         ("op", c_uint8),
         ("action", c_uint8),
-        ("flags", c_uint8),
-        ("pad", c_uint8 * 5),
+        ("flags", c_uint16),
+        ("pad", c_uint32),
+    )
+
+
+class RuleList(Structure):
+    _fields_ = (
+        ("count", c_uint32),
+        ("rules", c_uint16 * MAX_LISTED),
+    )
+
+
+class Plea(Structure):
+    _fields_ = (
+        ("ticket", c_uint64),
+        ("question", c_uint64),
+        ("marks", c_uint64),
+        ("cookie", c_uint64),
+        ("pid", c_uint32),
+        ("thread", c_uint32),
+        ("root", c_uint32),
+        ("kind", c_uint32),
+        ("asks", RuleList),
+        ("pad", c_uint32),
+    )
+
+
+class Reply(Structure):
+    _fields_ = (
+        ("until", c_uint64),
+        ("allowed", c_uint32),
+        ("once", c_uint32),
     )
 
 
@@ -287,7 +343,7 @@ class Host(Structure):
         ("pid_level", c_uint32),
         ("scratch_count", c_uint32),
         ("preempt_mode", c_int32),
-        ("pad", c_uint32),
+        ("daemon", c_uint32),
     )
 
 
@@ -296,6 +352,8 @@ class Counters(Structure):
         ("events_lost", c_uint64),
         ("removals", c_uint64),
         ("answers", c_uint64),
+        ("tickets", c_uint64),
+        ("answerer", c_uint64),
         ("last_instance", c_uint64),
         ("events_unstored", c_uint64),
         ("losses_recorded", c_uint64),

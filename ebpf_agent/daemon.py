@@ -6,7 +6,8 @@ import resource
 import signal
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from os import getpid
@@ -31,11 +32,14 @@ from ebpf_agent.audit.settings import Settings
 from ebpf_agent.audit.store import Store
 from ebpf_agent.audit.upkeep import Upkeep
 from ebpf_agent.deciders.approvals import Approvals
+from ebpf_agent.deciders.holds import Holds
+from ebpf_agent.deciders.panel import Panel
 from ebpf_agent.deciders.pool import Surroundings
 from ebpf_agent.deciders.reviews import Reviews
 from ebpf_agent.errors import Error
 from ebpf_agent.kernel import host, pins, sensor
 from ebpf_agent.kernel.generations import Generations
+from ebpf_agent.kernel.pleas import Pleas
 from ebpf_agent.kernel.resolution import Resolution
 from ebpf_agent.policy.compiler import compile_policy
 from ebpf_agent.policy.loader import Policy, Protected, load
@@ -129,12 +133,16 @@ class Daemon:
         surroundings = Surroundings(
             self._approvals.ask, self._assembly.ask, self._upkeep.count_answer
         )
-        self._reviews = Reviews(registry, recorder.append, surroundings)
+        self._panel = Panel(surroundings)
+        self._reviews = Reviews(registry, recorder.append)
+        self._holds = Holds(
+            Pleas(loaded), registry, self._generations, decoder, recorder, self._panel.ask
+        )
         self._version = version("ebpf-agent")
 
     async def run(self, policy: Policy) -> None:
-        self._reviews.configure(policy.deciders)  # for the records that have been waiting
-        await self._install(policy)
+        self._panel.seat(await self._panel.prepare(policy.deciders))  # for records that have waited
+        await self._install(policy, new_deciders=False)
         self._pins.replace_links(self._sensor.attach())
         self._registry.strike(self._registry.doomed())
         for instance in self._registry.instances.values():
@@ -144,7 +152,12 @@ class Daemon:
             loop.add_signal_handler(signal.SIGHUP, lambda: group.create_task(self._try_reload()))
             loop.add_signal_handler(signal.SIGTERM, stop.set)
             loop.add_signal_handler(signal.SIGINT, stop.set)
-            chores = [self._recorder.run(), self._sweep_for_ever(), self._follow()]
+            chores = [
+                self._recorder.run(),
+                self._sweep_for_ever(),
+                self._follow(),
+                self._holds.run(),
+            ]
             chores += [self._upkeep.run(), self._discovery.run(), self._assembly.run()]
             services: list[AddService] = [
                 partial(approvals.add_service, self._approvals),
@@ -160,17 +173,20 @@ class Daemon:
         self.flush()
         await self._approvals.close()
         await self._reviews.close()
+        await self._panel.close()
         await self._upkeep.close()
         log.info("stopped; the kernel goes on enforcing until `ebpf-agent unload`")
 
     # Policy
 
-    async def reload(self) -> Status:
+    async def reload(self, *, requested: bool = True) -> Status:
+        """A reload that a new mount brings keeps the deciders, and what they have answered."""
         async with self._reloading:
             self._watch.loading()
             try:
                 policy = await asyncio.to_thread(load, self._watch.path, protect=self._protected)
-                await self._install(policy)
+                changed = policy.digest != self._generations.current.digest
+                await self._install(policy, new_deciders=requested or changed)
             except Error as error:
                 if str(error) != self._policy_error:
                     log.error("keeping the old policy: %s", error)
@@ -180,31 +196,40 @@ class Daemon:
         self._policy_error = ""
         return self.status()
 
-    async def _install(self, policy: Policy) -> None:
-        generations = self._generations
-        before = generations.current.digest if generations.by_number else None
-        compiled = await asyncio.to_thread(compile_policy, policy, generations.numbering(policy))
-        await self._assembly.configure(policy.deciders)
-        self._sweep()
-        in_use = {b.profile for each in self._registry.instances.values() for b in each.bindings}
-        generations.install(policy, compiled, in_use)
+    async def _install(self, policy: Policy, *, new_deciders: bool) -> None:
+        generations, registry = self._generations, self._registry
+        changed = not generations.by_number or policy.digest != generations.current.digest
+        numbers = generations.numbering(policy)
+        marks = generations.mark_bits(policy, registry.marks_in_use())
+        compiled = await asyncio.to_thread(compile_policy, policy, numbers, marks)
+        with ExitStack() as undo:
+            deciders = await self._panel.prepare(policy.deciders) if new_deciders else None
+            if deciders:
+                undo.callback(self._panel.dismiss, deciders)
+            await self._assembly.configure(policy.deciders)
+            self._sweep()
+            in_use = {b.profile for each in registry.instances.values() for b in each.bindings}
+            generations.install(policy, compiled, in_use)
+            undo.pop_all()
+        self._holds.release_all()
+        if deciders:
+            self._panel.seat(deciders)
         self._enroller.configure(policy)
-        self._reviews.configure(policy.deciders)
         self._discovery.configure(policy)
         self.flush()
         generations.forget_earlier()
-        self._egress.apply(compiled)
-        if policy.digest != before:
+        self._egress.apply(compiled, changed=changed)
+        if changed:
             self._approvals.policy_changed()
             self._recorder.note("reload", target=policy.file or "", policy=policy.digest)
 
-    async def _try_reload(self) -> None:
+    async def _try_reload(self, *, requested: bool = True) -> None:
         with suppress(Error):  # reload() has said why
-            await self.reload()
+            await self.reload(requested=requested)
 
     async def _follow(self) -> None:
         async for _ in self._watch.changes():
-            await self._try_reload()
+            await self._try_reload(requested=False)
 
     # Agents
 
@@ -215,10 +240,16 @@ class Daemon:
         self._sweep()
         members = self._registry.members()
         return [
-            self.controls.info(each, [member.pid for member in members.get(number, [])])
+            self._info(each, [member.pid for member in members.get(number, [])])
             for number, each in self._registry.instances.items()
             if owner in (None, each.owner)
         ] + self._discovery.findings(owner)
+
+    def _info(self, instance: Instance, pids: list[int]) -> AgentInfo:
+        return replace(self.controls.info(instance, pids), marks=self._marks(instance))
+
+    def _marks(self, instance: Instance) -> list[str]:
+        return self._generations.current.mark_names(self._registry.marks(instance))
 
     def agent_of(self, caller: Caller) -> AgentInfo | None:
         instance = self._registry.instance_of(caller.pidfd)
@@ -252,8 +283,10 @@ class Daemon:
         return Killed(self._registry.names(family), await self._registry.kill(family))
 
     def _act(self, record: Record) -> None:
-        if record.action == Action.REVIEW:
-            self._reviews.submit(record)
+        if record.instance and record.action == Action.REVIEW:
+            self._reviews.submit(record, self._marks(record.instance), self._panel.ask)
+        elif record.instance and record.event.op == "mark":
+            self._egress.apply_marks(record.instance)
         elif record.instance and record.action == Action.KILL_AGENT:
             self._registry.strike([record.instance.number])
         elif record.instance and record.action >= Action.DENY:

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from ebpf_agent.agents import processes
 
 _SYS_PIDFD_GETFD = 438  # on every architecture
+_SO_COOKIE = 57
 _UNSPECIFIED = bytes(16)  # a struct sockaddr of AF_UNSPEC, which Python can't spell
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -35,6 +37,20 @@ def hang_up(sock: socket.socket) -> None:
     _libc.connect(sock.fileno(), _UNSPECIFIED, len(_UNSPECIFIED))
     with suppress(OSError):  # it takes effect even where it says "not connected"
         sock.shutdown(socket.SHUT_RDWR)
+
+
+def push(sock: socket.socket) -> None:
+    """Has TCP send what is queued now, which is what switching Nagle's algorithm off does."""
+    option = socket.IPPROTO_TCP, socket.TCP_NODELAY
+    with suppress(OSError):  # it is not TCP
+        before = sock.getsockopt(*option)
+        sock.setsockopt(*option, 1)
+        sock.setsockopt(*option, before)
+
+
+def cookie(sock: socket.socket) -> int:
+    """The number by which the BPF programs know it."""
+    return int.from_bytes(sock.getsockopt(socket.SOL_SOCKET, _SO_COOKIE, 8), sys.byteorder)
 
 
 def _duplicate(pidfd: int, entry: Path) -> socket.socket | None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from ctypes import c_uint64
 from pathlib import Path
@@ -17,7 +17,7 @@ from ebpf_agent.kernel.sensor import Sensor
 from ebpf_agent.policy import walker
 from ebpf_agent.policy.compiler import Compiled
 
-_SO_COOKIE = 57
+Standard = tuple[Compiled, Sequence[str]]  # a policy, and the marks to judge by
 
 log = logging.getLogger(__name__)
 
@@ -40,32 +40,69 @@ class Egress:
             if (to := self._destination(sock)) and to.route == abi.Route.REFUSED:
                 connections.hang_up(sock)
 
-    def apply(self, policy: Compiled) -> None:
+    def apply(self, policy: Compiled, *, changed: bool) -> None:
         """Closes what the last policy allowed and this one refuses."""
         before, self._policy = self._policy, policy
-        if not before:
-            return
+        if before and changed:
+            for instance, pid, sock in self._connections(self._registry.instances):
+                marks = self._marks(instance)
+                with suppress(InputError):  # the agent is newer than the last policy
+                    self._review(
+                        (before, marks), (policy, marks), "A new policy", instance, pid, sock
+                    )
+
+    def apply_marks(self, instance: Instance) -> None:
+        """The kernel reads no packets of a socket that is older than its agent."""
+        family = self._registry.family(instance.numbers[:1])
+        for member, pid, sock in self._connections(family):
+            if self._policy and not self._destination(sock):
+                marked = self._policy, self._marks(member)
+                with suppress(InputError):
+                    self._review((self._policy, ()), marked, "A mark", member, pid, sock)
+
+    def _marks(self, instance: Instance) -> list[str]:
+        bits = self._policy.marks if self._policy else {}
+        return [name for name, bit in bits.items() if bit & self._registry.marks(instance)]
+
+    def _connections(
+        self, numbers: Collection[int]
+    ) -> Iterator[tuple[Instance, int, socket.socket]]:
+        """Less those that the agents accepted, which follow their listeners."""
         listening = {
             (instance.numbers[0], sock.getsockname()[1])
-            for instance, _, sock in self._sockets(self._registry.instances)
+            for instance, _, sock in self._sockets(numbers)
             if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
         }
-        for instance, pid, sock in self._sockets(self._registry.instances):
-            with suppress(OSError, InputError):  # it has no peer, or its process has gone
-                if (instance.numbers[0], sock.getsockname()[1]) not in listening:
-                    self._review(before, policy, instance, pid, sock)
+        for instance, pid, sock in self._sockets(numbers):
+            if (instance.numbers[0], sock.getsockname()[1]) not in listening:
+                yield instance, pid, sock
 
     def _review(
-        self, before: Compiled, after: Compiled, instance: Instance, pid: int, sock: socket.socket
+        self,
+        before: Standard,
+        after: Standard,
+        cause: str,
+        instance: Instance,
+        pid: int,
+        sock: socket.socket,
     ) -> None:
-        program = Path(f"/proc/{pid}/exe").readlink()
-        for target, host in self._peers(sock):
+        try:
+            program, peers = Path(f"/proc/{pid}/exe").readlink(), list(self._peers(sock))
+        except OSError:
+            return  # it has no peer, or its process has gone
+        for target, host in peers:
             for binding in instance.bindings:
                 old, new = (
                     walker.check(
-                        each, binding.profile, "connect", target, program=program, host=host
+                        policy,
+                        binding.profile,
+                        "connect",
+                        target,
+                        program=program,
+                        host=host,
+                        marks=marks,
                     )
-                    for each in (before, after)
+                    for policy, marks in (before, after)
                 )
                 if new.refused and new.rule and not old.refused:
                     connections.hang_up(sock)
@@ -78,7 +115,9 @@ class Egress:
                         host=host,
                         verdict="deny",
                         rule=new.rule.id,
-                        reason=f"A new policy closed this connection. {new.rule.reason}".strip(),
+                        profile=new.rule.profile,
+                        source=new.rule.source,
+                        reason=f"{cause} closed this connection. {new.rule.reason}".strip(),
                     )
                     return
 
@@ -95,7 +134,7 @@ class Egress:
             yield f"{host}:{to.port}", None
 
     def _destination(self, sock: socket.socket) -> abi.Destination | None:
-        cookie = c_uint64.from_buffer_copy(sock.getsockopt(socket.SOL_SOCKET, _SO_COOKIE, 8))
+        cookie = c_uint64(connections.cookie(sock))
         return self._sensor.maps["watched"].get(cookie, abi.Destination)
 
     def _sockets(self, numbers: Collection[int]) -> Iterator[tuple[Instance, int, socket.socket]]:

@@ -82,8 +82,7 @@ class Freezer:
     def _apply(self, action: Callable[[int], bool | None], member: Member) -> bool:
         """The action's answer, or False if that very process has gone."""
         with suppress(ProcessLookupError), processes.held(member.pid) as pidfd:
-            tag = self._sensor.tag(pidfd)
-            return bool(tag and tag.birth == member.birth and action(member.pid))
+            return bool(self._registry.is_same(pidfd, member.birth) and action(member.pid))
         return False
 
     def _members(self, family: Collection[int]) -> list[Member]:

@@ -7,6 +7,8 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import reduce
+from operator import or_
 
 from ebpf_agent import abi
 from ebpf_agent.agents import processes
@@ -58,7 +60,7 @@ class Registry:
             self._sensor.set_workspace(number, instance.workspace)
         slot = self._sensor.agent(number)
         slot.view = instance.view
-        slot.doomed = 0
+        slot.doomed = slot.marks = slot.observed_marks = slot.pleaded = slot.heard = 0
         slot.holds = self._sensor.agent(instance.numbers[-2]).holds if instance.ancestors else 0
         slot.started = self.instances[instance.numbers[0]].started - _CLOCK_TICK
         slot.lineage[:] = instance.numbers + (0,) * (abi.MAX_LINEAGE - len(instance.numbers))
@@ -86,6 +88,18 @@ class Registry:
 
     def is_tagged(self, pidfd: int) -> bool:
         return self._sensor.tag(pidfd) is not None
+
+    def is_same(self, pidfd: int, birth: int) -> bool:
+        """Whether this is the process that was born then, and no heir to its pid."""
+        tag = self._sensor.tag(pidfd)
+        return tag is not None and tag.birth == birth
+
+    def marks(self, instance: Instance) -> int:
+        return int(self._sensor.agent(instance.numbers[0]).marks)
+
+    def marks_in_use(self) -> int:
+        slots = map(self._sensor.agent, self.instances)
+        return reduce(or_, (slot.marks | slot.observed_marks for slot in slots), 0)
 
     def instance_of(self, pidfd: int) -> Instance | None:
         tag = self._sensor.tag(pidfd)
@@ -158,8 +172,7 @@ class Registry:
     def kill_process(self, pid: int, birth: int) -> bool:
         """Returns whether that very process was still there to be killed."""
         with suppress(ProcessLookupError), processes.held(pid) as pidfd:
-            tag = self._sensor.tag(pidfd)
-            if tag and tag.birth == birth and not processes.has_exited(pidfd):
+            if self.is_same(pidfd, birth) and not processes.has_exited(pidfd):
                 signal.pidfd_send_signal(pidfd, signal.SIGKILL)
                 return True
         return False

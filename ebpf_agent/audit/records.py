@@ -20,7 +20,7 @@ from ebpf_agent.policy.model import RuleInfo
 if TYPE_CHECKING:
     from ebpf_agent.kernel.generations import Generation
 
-HEADER = struct.Struct("=2Q6I4H3B5x")  # abi.Event, which ctypes reads several times slower
+HEADER = struct.Struct("=2Q6I4H2BH4x")  # abi.Event, which ctypes reads several times slower
 _unpack, _ARGS_AT = HEADER.unpack_from, HEADER.size
 _TIME = abi.Event.time.size
 _ANY_BYTES = "surrogateescape"
@@ -32,12 +32,15 @@ _VERDICTS = {
     Action.ALLOW: "allow",
     Action.FLAG: "flag",
     Action.REVIEW: "allow",  # it went ahead; a no from the decider is an event of its own
+    Action.ASK: "flag",  # only an observing layer reports one
     Action.DENY: "deny",
     Action.KILL: "kill",
     Action.KILL_AGENT: "kill",
 }
 _UNRESOLVED = "The target could not be named or read in full, so no rule could admit it."
 _QUARANTINED = "This agent is in quarantine, and may only read."
+_UNANSWERED = "This needs an answer, and the daemon is not there to get one."
+_UNHELD = "This needs an answer, and can't be made to wait for it. A yes will serve a retry."
 _SECOND_NAME = "Under this name the file, or something beneath it, would escape the rule."
 
 
@@ -49,7 +52,7 @@ class Record(msgspec.Struct, gc=False):
     birth: int
     action: int  # what the kernel did; ALLOW if it only observed
     rule: RuleInfo | None
-    on_wire: bool  # the kernel could only drop a packet
+    on_wire: bool  # the kernel could only drop a packet, or set a mark: sockets may need closing
 
 
 class _Verdict(msgspec.Struct):
@@ -100,6 +103,14 @@ class Decoder:
                 attribute(event, instance)
             yield Record(event, instance, birth, verdict.action, verdict.info, verdict.on_wire)
 
+    def decode_question(self, record: bytes, generation: int) -> Record | None:
+        """An operation that has no verdict yet, unless it is of another generation."""
+        header = abi.Event.from_buffer_copy(record)
+        if header.generation != generation:
+            return None
+        header.rule, header.action = abi.NO_RULE, Action.REVIEW  # as which it is described
+        return next(self.decode([bytes(header) + record[_ARGS_AT:]], 0))
+
     def _explain(self, number: int, rule: int, op: int, action: int, bits: int) -> _Verdict:
         flags = EventFlag(bits)
         generation = self._generations.get(number)
@@ -111,6 +122,8 @@ class Decoder:
             name, reason = "quarantine", _QUARANTINED
         if EventFlag.SECOND_NAME in flags:
             reason = f"{_SECOND_NAME} {reason}".strip()
+        if flags & (EventFlag.UNANSWERED | EventFlag.UNHELD):
+            reason = f"{_UNHELD if EventFlag.UNHELD in flags else _UNANSWERED} {reason}".strip()
         enforced = EventFlag.OBSERVED not in flags
         event = Event(
             time=0,
@@ -127,13 +140,15 @@ class Decoder:
         )
         if info and action != Action.ALLOW:
             event.profile, event.source = info.profile, info.source
+        if info and op == Op.MARK:
+            event.more = {"mark": info.mark}
         return _Verdict(
             event=event,
             action=action if enforced else Action.ALLOW,
             info=info,
             is_address=EventFlag.ADDRESS in flags,
             has_cwd=event.op == "exec" or (enforced and action == Action.REVIEW),
-            on_wire=EventFlag.PACKET in flags,
+            on_wire=EventFlag.PACKET in flags or op == Op.MARK,
         )
 
 

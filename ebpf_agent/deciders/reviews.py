@@ -2,70 +2,59 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec.structs import replace
 
 from ebpf_agent.abi import Action
 from ebpf_agent.agents.instance import Instance
-from ebpf_agent.agents.processes import user_name
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.audit.event import Event
 from ebpf_agent.audit.records import Record
-from ebpf_agent.deciders.pool import Deciders, Surroundings
-from ebpf_agent.deciders.question import DeciderError, Question
-from ebpf_agent.policy.decider_schema import Decider
+from ebpf_agent.deciders.asking import TOO_LONG, credit, question_about, reason_for_no
+from ebpf_agent.deciders.question import Answer, DeciderError, Question
 from ebpf_agent.policy.model import RuleInfo
 
 
 class Reviews:
-    def __init__(
-        self,
-        registry: Registry,
-        append: Callable[[list[Event]], object],
-        surroundings: Surroundings,
-    ) -> None:
-        self._registry, self._append, self._surroundings = registry, append, surroundings
-        self._deciders = Deciders({}, surroundings)
+    def __init__(self, registry: Registry, append: Callable[[list[Event]], object]) -> None:
+        self._registry, self._append = registry, append
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def configure(self, deciders: Mapping[str, Decider]) -> None:
-        """Questions that have been started go to the deciders that they were started with."""
-        self._start(self._deciders.close())
-        self._deciders = Deciders(deciders, self._surroundings)
-
-    def submit(self, record: Record) -> None:
+    def submit(
+        self,
+        record: Record,
+        marks: Sequence[str],
+        ask: Callable[[str, Question], Awaitable[Answer]],
+    ) -> None:
         if record.instance and record.rule:
             record.event.decider = record.rule.decider
+            question = question_about(record.event, record.instance, record.rule, marks)
+            answer = ask(record.rule.decider or "", question)
             unredacted = replace(record.event)
-            self._start(
-                self._review(self._deciders, unredacted, record.instance, record.birth, record.rule)
+            task = asyncio.create_task(
+                self._review(answer, unredacted, record.instance, record.birth, record.rule)
             )
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
 
     async def close(self) -> None:
         await asyncio.gather(*self._tasks)
-        await self._deciders.close()
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
     async def _review(
-        self, deciders: Deciders, event: Event, instance: Instance, birth: int, rule: RuleInfo
+        self, asked: Awaitable[Answer], event: Event, instance: Instance, birth: int, rule: RuleInfo
     ) -> None:
         verdict = "flag"
         try:
-            answer = await deciders.ask(rule.decider or "", _question(event, instance))
+            answer = await asked
         except DeciderError as error:
             reason = str(error)
         else:
             if answer.allowed and not event.truncated:
                 return
-            reason = answer.reason or rule.reason or f"The decider {rule.decider} said no."
+            reason, event.more = reason_for_no(answer, rule), credit(answer)
             if answer.allowed:
-                reason = "The arguments were too long for the decider to see them all."
+                reason = TOO_LONG
             elif self._punish(rule.on_deny, instance, event.pid, birth):
                 verdict = "kill"
             elif rule.on_deny != Action.FLAG:
@@ -76,21 +65,3 @@ class Reviews:
         if action == Action.KILL_AGENT:
             return bool(self._registry.strike([instance.number]))
         return action == Action.KILL and self._registry.kill_process(pid, birth)
-
-
-def _question(event: Event, instance: Instance) -> Question:
-    return Question(
-        agent=instance.id,
-        instance=instance.name,
-        rule=event.rule,
-        op=event.op,
-        target=f"{event.host}:{event.target.rpartition(':')[2]}" if event.host else event.target,
-        args=tuple(event.args or ()),
-        cwd=event.cwd or "",
-        program=event.program,
-        user=user_name(event.uid),
-        uid=event.uid,
-        identity=instance.identity,
-        lineage=instance.lineage,
-        team=instance.team or "",
-    )

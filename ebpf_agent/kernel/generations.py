@@ -5,6 +5,7 @@ from itertools import count
 
 import msgspec
 
+from ebpf_agent.abi import MAX_MARKS
 from ebpf_agent.errors import Error, InputError
 from ebpf_agent.kernel.pins import Notes
 from ebpf_agent.kernel.sensor import Sensor
@@ -17,6 +18,10 @@ class Generation(msgspec.Struct, frozen=True):
     digest: str
     profiles: dict[str, int]  # a profile keeps its number, by which agents' slots refer to it
     rules: list[RuleInfo]
+    marks: dict[str, int]  # likewise a mark keeps its bit, while an agent may have it
+
+    def mark_names(self, bits: int) -> list[str]:
+        return sorted(name for name, bit in self.marks.items() if bits & bit)
 
 
 class Generations:
@@ -34,6 +39,21 @@ class Generations:
         free = (number for number in count() if number not in kept.values())
         return kept | {name: next(free) for name in policy.profiles if name not in kept}
 
+    def mark_bits(self, policy: Policy, in_use: int) -> dict[str, int]:
+        """An agent may yet gain any mark that the policy in force sets."""
+        if not self.by_number:
+            return {name: 1 << index for index, name in enumerate(policy.marks)}
+        wanted = {*policy.marks, *(rule.mark for rule in self.current.rules)}
+        bits = {n: bit for n, bit in self.current.marks.items() if n in wanted or bit & in_use}
+        free = [1 << index for index in range(MAX_MARKS) if 1 << index not in bits.values()]
+        new = [name for name in policy.marks if name not in bits]
+        if len(new) > len(free):
+            raise InputError(
+                f"{policy.file}: with those that running agents have, it is over the limit of "
+                f"{MAX_MARKS} marks. End some of them first."
+            )
+        return bits | dict(zip(new, free, strict=False))
+
     def install(self, policy: Policy, compiled: Compiled, in_use: Collection[str]) -> None:
         if missing := sorted(set(in_use) - policy.profiles.keys()):
             raise InputError(
@@ -41,7 +61,9 @@ class Generations:
                 f"{missing[0]!r}, which is missing. Put it back, or end them first."
             )
         number = max(self.by_number, default=0) + 1
-        generation = Generation(number, policy.digest, compiled.numbers, compiled.rules)
+        generation = Generation(
+            number, policy.digest, compiled.numbers, compiled.rules, compiled.marks
+        )
         self._notes.write(f"policy-{number}", generation)
         try:
             self._sensor.install(number, compiled.write, policy.links)

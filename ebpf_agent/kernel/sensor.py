@@ -16,10 +16,10 @@ from ebpf_agent.kernel.pins import Pins
 from ebpf_agent.kernel.ring import Ring
 
 # Raise this when a lasting map or a note changes its layout.
-FORMAT = 1
+FORMAT = 2
 
 _LASTING_MAPS = (
-    *("tags", "scripts", "callers", "agents", "workspaces", "servers"),
+    *("tags", "scripts", "callers", "askers", "agents", "workspaces", "servers"),
     *("policy", "links", "events", "recorded", "counters"),
     *("watched", "resolvers", "hosts_files", "answers", "questions"),
 )
@@ -37,9 +37,12 @@ class _Origin(msgspec.Struct):
 
 
 class Sensor:
-    def __init__(self, kind: str, origin: str, programs: libbpf.Object, stack: ExitStack) -> None:
+    def __init__(
+        self, kind: str, origin: str, daemon: int, programs: libbpf.Object, stack: ExitStack
+    ) -> None:
         self.kind = kind
         self.origin = origin  # tells this ring's positions from those of an earlier boot
+        self.daemon = daemon  # our pid, as the kernel knows it
         self._programs, self._stack = programs, stack
         self.maps = {name: stack.enter_context(programs.map(name)) for name in _LASTING_MAPS}
         self.ring = Ring(self.maps["events"], programs.capacity("events"))
@@ -161,7 +164,7 @@ def load(kind: str, facts: abi.Host, pins: Pins | None) -> Iterator[Sensor]:
                 f"the kernel refused the {kind} sensor ({error}). Use a kernel that the manual "
                 "lists, and report this one."
             ) from error
-        sensor = Sensor(kind, origin.name, programs, stack)
+        sensor = Sensor(kind, origin.name, facts.daemon, programs, stack)
         if pins:
             for name, new in sensor.maps.items():
                 pins.keep_map(name, new)

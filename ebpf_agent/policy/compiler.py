@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ebpf_agent import abi
-from ebpf_agent.abi import Action, Automaton, Op
+from ebpf_agent.abi import Action, Automaton, Feature, Op
 from ebpf_agent.policy import addresses, globs, hosts
 from ebpf_agent.policy.automaton import MAX_STATES, Pattern, TooComplexError, Trie
 from ebpf_agent.policy.cells import Cells
@@ -23,6 +23,7 @@ class Compiled(Struct, frozen=True):
     entries: list[abi.Rule]
     profiles: dict[str, abi.Profile]
     numbers: dict[str, int]
+    marks: dict[str, int]  # the bit of each
     starts: list[int]
     workspace_rules: int
     cells: Cells
@@ -31,6 +32,7 @@ class Compiled(Struct, frozen=True):
         """Fill zeroed tables, except for their generation."""
         tables.starts[:] = self.starts
         tables.workspace_rules = self.workspace_rules
+        tables.features = Feature.MARKS if self.marks else 0
         tables.rules[: len(self.entries)] = self.entries
         for name, profile in self.profiles.items():
             tables.profiles[self.numbers[name]] = profile
@@ -38,11 +40,18 @@ class Compiled(Struct, frozen=True):
         ctypes.memmove(tables.cells, cells, len(cells))
 
 
-def compile_policy(policy: Policy, numbers: Mapping[str, int]) -> Compiled:
-    """`numbers` gives each profile's index in the tables. A limit passed is an InputError."""
+def compile_policy(
+    policy: Policy, numbers: Mapping[str, int], marks: Mapping[str, int] | None = None
+) -> Compiled:
+    """`numbers` gives each profile's index in the tables, and `marks` each mark's bit.
+
+    A limit passed is an InputError.
+    """
+    if marks is None:
+        marks = {name: 1 << index for index, name in enumerate(policy.marks)}
     book = _Rulebook(policy)
     profiles = {name: book.profile(profile) for name, profile in policy.profiles.items()}
-    entries = list(_entries(book.rules))
+    entries = list(_entries(book.rules, marks))
     tries = [Trie() for _ in range(Automaton.COUNT)]
     cells = Cells()
     try:
@@ -65,7 +74,9 @@ def compile_policy(policy: Policy, numbers: Mapping[str, int]) -> Compiled:
             f"{abi.MAX_CELLS} cells; use fewer patterns, or fewer wildcards after a * or **"
         ) from None
     infos = [rule.info for rule in book.rules]
-    return Compiled(infos, entries, profiles, dict(numbers), starts, workspace_rules, cells)
+    return Compiled(
+        infos, entries, profiles, dict(numbers), dict(marks), starts, workspace_rules, cells
+    )
 
 
 class _Rulebook:
@@ -112,14 +123,15 @@ def _raw_socket_default(rules: Iterable[Rule]) -> Iterator[Rule]:
         info = replace(
             strictest,
             id="default.raw-socket",
-            action=Action.DENY if strictest.action is Action.REVIEW else strictest.action,
+            action=Action.DENY if strictest.decider else strictest.action,
             reason=f"This kind of socket could send to peers unseen by the rule {strictest.id}.",
             decider=None,
+            mark=None,
         )
         yield Rule(info, (Op.RAW_SOCKET,))
 
 
-def _entries(rules: Iterable[Rule]) -> Iterator[abi.Rule]:
+def _entries(rules: Iterable[Rule], marks: Mapping[str, int]) -> Iterator[abi.Rule]:
     conditions = 0
     for rule in rules:
         conditional = bool(rule.programs or rule.args)
@@ -136,6 +148,8 @@ def _entries(rules: Iterable[Rule]) -> Iterator[abi.Rule]:
             callers=rule.callers,
             args=len(rule.args),
             flags=rule.flags,
+            mark=marks[rule.info.mark] if rule.info.mark else 0,
+            when_marked=sum({marks[name] for name in rule.when_marked}),
         )
 
 

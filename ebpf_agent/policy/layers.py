@@ -10,6 +10,7 @@ from ebpf_agent.policy.document import Document
 from ebpf_agent.policy.fields import suggest
 from ebpf_agent.policy.model import Layer, Profile, Rule, RuleInfo
 
+_HUMAN = "human"
 _DEFAULT_OPS = {
     "exec": (Op.EXEC,),
     "file": (Op.READ, Op.WRITE),
@@ -27,19 +28,35 @@ def layer(name: str, source: schema.PolicyFile, document: Document) -> Layer:
     """Return the rules and defaults that a profile itself states."""
     profile, rules = source.profiles[name], []
     lines: dict[str, int] = {}
+    marks = {rule.mark for each in source.profiles.values() for rule in each.rules if rule.mark}
     for index, rule in enumerate(profile.rules):
         where = "profiles", name, "rules", index
         if rule.id in lines:
             raise document.error(f"the rule on line {lines[rule.id]} has the same id", *where)
-        if rule.decider and rule.decider not in source.deciders:
-            hint = suggest(rule.decider, source.deciders)
+        if rule.decider and rule.decider not in (*source.deciders, _HUMAN):
+            hint = suggest(rule.decider, [*source.deciders, _HUMAN])
             raise document.error(f"unknown decider {rule.decider!r}; {hint}", *where, "decider")
+        for mark in set(rule.when_marked) - marks:
+            cause = f"no rule sets the mark {mark!r}; {suggest(mark, sorted(marks))}"
+            raise document.error(cause, *where, "when_marked")
         line = lines[rule.id] = document.line(*where)
         info = RuleInfo(
-            rule.id, name, rule.action, rule.reason, document.file, line, rule.decider, rule.on_deny
+            rule.id,
+            name,
+            rule.action,
+            rule.reason,
+            document.file,
+            line,
+            rule.decider or _usual_decider(rule.action),
+            rule.on_deny,
+            rule.mark,
         )
         rules.append(_rule(rule, info, profile))
     return Layer(tuple(rules), tuple(_defaults(name, profile, document)))
+
+
+def _usual_decider(action: Action) -> str | None:
+    return _HUMAN if action is Action.ASK else None
 
 
 def spare_own_servers(stated: Layer) -> Layer:
@@ -54,7 +71,7 @@ def spare_own_servers(stated: Layer) -> Layer:
 def _rule(rule: schema.Rule, info: RuleInfo, profile: schema.Profile) -> Rule:
     programs = rule.by_program or rule.except_program
     callers = Callers.LISTED if rule.by_program else Callers.UNLISTED if programs else Callers.ALL
-    common = Rule(info, (), callers=callers, programs=programs)
+    common = Rule(info, (), callers=callers, programs=programs, when_marked=rule.when_marked)
     if rule.exec:
         return replace(common, ops=(Op.EXEC,), paths=rule.exec.program, args=rule.exec.args)
     if rule.file:
@@ -91,9 +108,11 @@ def _defaults(name: str, profile: schema.Profile, document: Document) -> Iterato
         if (action := getattr(profile.default, key)) is not Action.ALLOW:
             line = document.line("profiles", name, "default", key)
             reason = f"No rule of the profile {name} allows this."
-            info = RuleInfo(f"default.{key}", name, action, reason, document.file, line)
-            refuses_lookups = Op.CONNECT in ops and action >= Action.DENY
-            yield Rule(info, (*ops, Op.LOOKUP) if refuses_lookups else ops)
+            info = RuleInfo(
+                f"default.{key}", name, action, reason, document.file, line, _usual_decider(action)
+            )
+            judges_lookups = Op.CONNECT in ops and action >= Action.ASK
+            yield Rule(info, (*ops, Op.LOOKUP) if judges_lookups else ops)
 
 
 class Flattener:
@@ -123,6 +142,9 @@ class Flattener:
     def _needs_names(self, stated: Layer, held: frozenset[str]) -> bool:
         rules = [rule for rule in stated.rules if rule.info.id in held]
         if any(rule.hosts for rule in rules) or any(Op.LOOKUP in d.ops for d in stated.defaults):
+            return True
+        # Only a watched socket can be stopped once it is open.
+        if any(rule.when_marked and Op.CONNECT in rule.ops for rule in rules):
             return True
         # Unless its requests are read, a proxy is a way round any restriction on peers.
         return self._has_proxies and any(

@@ -26,6 +26,7 @@ class RuleInfo(Struct, frozen=True):
     line: int
     decider: str | None = None
     on_deny: Action = Action.KILL
+    mark: str | None = None
 
     @property
     def source(self) -> str:
@@ -48,6 +49,7 @@ class Rule(Struct, frozen=True):
     args: tuple[str, ...] = ()
     callers: Callers = Callers.ALL
     programs: tuple[Glob, ...] = ()
+    when_marked: tuple[str, ...] = ()
     flags: RuleFlag = _NO_FLAGS
     seeks_links: bool = True  # if it refuses files, their other hard links are looked for
 
@@ -80,6 +82,11 @@ class Policy(Struct, frozen=True):
     links: dict[tuple[int, int], list[bytes]]  # protected names, by device and inode
     selectors: tuple[Selector, ...]
     ungoverned: Ungoverned
+
+    @property
+    def marks(self) -> list[str]:
+        rules = (rule for layer in self.layers.values() for rule in layer.rules)
+        return sorted({rule.info.mark for rule in rules if rule.info.mark})
 
 
 class Protected(Struct, frozen=True):

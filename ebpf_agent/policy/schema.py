@@ -74,7 +74,6 @@ class Peer(Section):
 
 
 class Rule(Section):
-    later = ("mark", "when_marked")
     may_be_blank = ("reason",)
 
     id: Name
@@ -86,9 +85,11 @@ class Rule(Section):
     except_program: Some[Program] = ()
     action: Annotated[Action, _actions("action")]
     reason: Annotated[str, scalar(lambda text: " ".join(text.split()))] = ""
+    mark: Name | None = None
+    when_marked: Some[Name] = ()
     decider: Name | None = None
     on_deny: Annotated[
-        Action, _actions("on_deny action", Action.ALLOW, Action.REVIEW, Action.DENY)
+        Action, _actions("on_deny action", Action.ALLOW, Action.REVIEW, Action.ASK, Action.DENY)
     ] = Action.KILL
 
     @model_validator(mode="after")
@@ -104,9 +105,12 @@ class Rule(Section):
             raise KeyFaultError("except_program", "give by_program or except_program, not both")
         if self.action is Action.REVIEW and not self.decider:
             raise KeyFaultError("action", "review needs a decider")
-        for key in "decider", "on_deny":
-            if key in given and self.action is not Action.REVIEW:
-                raise KeyFaultError(key, f"{key} goes only with the action review")
+        if self.decider and self.action not in (Action.REVIEW, Action.ASK):
+            raise KeyFaultError("decider", "decider goes only with the actions ask and review")
+        if "on_deny" in given and self.action is not Action.REVIEW:
+            raise KeyFaultError("on_deny", "on_deny goes only with the action review")
+        if self.mark and self.action >= Action.DENY:
+            raise KeyFaultError("mark", "a refused operation sets no mark; remove it, or allow")
         return self
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ebpf_agent import abi
 from ebpf_agent.abi import Action, Automaton, Callers, Mode, Op
@@ -28,6 +29,7 @@ class Verdict(Struct, frozen=True):
     action: Action
     rule: RuleInfo | None  # None where nothing matched and the default is to allow
     enforced: bool
+    marks: tuple[str, ...] = ()  # those that it sets if it goes ahead
 
     @property
     def refused(self) -> bool:
@@ -51,12 +53,13 @@ def check(
     workspace: AnyPath | None = None,
     invoked: AnyPath | None = None,
     host: str | None = None,
+    marks: Iterable[str] = (),
 ) -> Verdict:
     """Judge an operation on a real path, "@name", "address:port", "host:port" or a host to look up.
 
     `args` leave out the program's own name. `program` is the caller, and is taken to be one that
     the kernel trusts. `invoked` is a second name of the target, which only restrictive rules see.
-    `host` is the name by which a connect's address is known.
+    `host` is the name by which a connect's address is known. `marks` are the agent's.
     """
     if profile not in compiled.profiles:
         raise InputError(f"unknown profile {profile!r}; {suggest(profile, compiled.profiles)}")
@@ -67,10 +70,12 @@ def check(
     restrictive = {rule for rule in second if compiled.entries[rule].action != Action.ALLOW}
     listed = _walk(compiled, Automaton.CALLER, globs.subject(_names(program))) if program else set()
     progress = _match_args(compiled, args)
+    marked = sum({compiled.marks.get(name, 0) for name in marks})
 
     def holds(rule: abi.Rule) -> bool:
         return bool(
             rule.ops >> kind & 1
+            and (not rule.when_marked or rule.when_marked & marked)
             and progress[rule.condition] >= rule.args
             and rule.callers != (Callers.UNLISTED if rule.condition in listed else Callers.LISTED)
         )
@@ -93,9 +98,13 @@ def _decide(
     for number in matches:
         if layer := profile.layer_of[number]:
             firsts[layer - 1] = min(firsts[layer - 1], number)
-    rules = (compiled.rules[number] for number in firsts if number != abi.NO_RULE)
+    rules = [compiled.rules[number] for number in firsts if number != abi.NO_RULE]
+    if op is Op.LOOKUP:  # the connect that follows asks and marks
+        rules = [replace(rule, mark=None) for rule in rules if rule.action is not Action.ASK]
     rule = max(rules, key=lambda info: info.action, default=None)
-    return Verdict(rule.action if rule else Action.ALLOW, rule, profile.mode == Mode.ENFORCE)
+    action = rule.action if rule else Action.ALLOW
+    marks = tuple(each.mark for each in rules if each.mark and action < Action.DENY)
+    return Verdict(action, rule, profile.mode == Mode.ENFORCE, marks)
 
 
 def _match_target(

@@ -15,6 +15,7 @@ import pytest
 # Forked children never use gRPC, and its fork handlers would only get in their way.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
+from tests.kernel.decider import Decider
 from tests.kernel.harness import ALICE, BOB, Daemon
 
 TEST_SECONDS = 900
@@ -51,6 +52,12 @@ def daemon(running_daemon):
     if running_daemon.process.poll() is not None:
         running_daemon.start()
     running_daemon.end_agents()
+
+
+@pytest.fixture
+def decider():
+    with Decider() as decider:
+        yield decider
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import threading
+import time
 from contextlib import contextmanager, suppress
 from errno import EACCES
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 
 from tests import wire
 from tests.kernel import linux
+from tests.kernel.decider import ask
 from tests.kernel.harness import attempt, make, spawn, until
 from tests.kernel.test_sockets import connect, serve
 
@@ -338,3 +340,25 @@ def test_a_reload_closes_what_it_forbids_and_nothing_else(daemon):
         daemon.rules({"connect": {"host": "*.example.org"}, "action": "allow"}, **SHUT)
         assert agent.step() == [True, False]
     assert [event["host"] for event in daemon.events(verdict="deny")] == ["api.example.com"]
+
+
+def test_a_host_is_asked_about_by_name_at_its_connect(daemon, decider):
+    ask(daemon, decider, {"connect": {"host": "api.example.com"}}, default={"connect": "deny"})
+    decider.rule = lambda asked: True
+    hello = wire.client_hello("api.example.com")
+    assert daemon.run(lambda: talk("api.example.com", hello)) == 1
+    assert [asked.target for asked in decider.seen] == [f"api.example.com:{PORT}"]
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_a_request_to_a_proxy_waits_for_its_answer(daemon, decider, network, allowed):
+    proxy, request = "127.0.0.80", b"CONNECT api.example.com:443 HTTP/1.1\r\n\r\n"
+    ask(daemon, decider, {"connect": {"host": "*.example.com"}}, proxies=[f"{proxy}:{PORT}"])
+    with daemon.agent(lambda: talk(proxy, request)) as agent:
+        agent.start_step()
+        asked = decider.next()
+        time.sleep(0.5)
+        assert asked.target == "api.example.com:443" and not network.received
+        asked.say(allowed)
+        assert agent.result() == allowed
+    assert network.received == (request if allowed else b"") and len(decider.seen) == 1

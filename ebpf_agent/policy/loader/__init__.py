@@ -6,7 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ebpf_agent.abi import MAX_PROFILES
+from ebpf_agent.abi import MAX_MARKS, MAX_PROFILES
+from ebpf_agent.deciders.files import decider_files
 from ebpf_agent.errors import InputError
 from ebpf_agent.policy import layers, protection, schema
 from ebpf_agent.policy.decider_schema import Decider
@@ -23,6 +24,7 @@ __all__ = ["Policy", "Protected", "load"]
 
 _BUILT_IN = Path(__file__).parent.parent / "builtin.yaml"
 _MAX_MATCHES = 1000
+_MAX_MARKS = MAX_MARKS // 2  # the rest are for those that agents keep from earlier policies
 _DEFAULT_PROTECTED = Protected()
 
 
@@ -46,9 +48,13 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
             stated[name] = layers.layer(name, source, document)
             if document.file == str(_BUILT_IN):
                 stated[name] = layers.spare_own_servers(stated[name])
-    stated[protection.NAME] = protection.layer(_absolute(protect, path))
+    stated[protection.NAME] = protection.layer(_absolute(protect, path, deciders))
     flattener = layers.Flattener(written, stated, has_proxies=bool(proxies))
     profiles = {name: flattener.profile(name) for name in written}
+
+    marks = {rule.mark for profile, _ in written.values() for rule in profile.rules} - {None}
+    if len(marks) > _MAX_MARKS:
+        raise document.error(f"over the limit of {_MAX_MARKS} different marks", "profiles")
 
     mounts = Mounts.read()
     speller = Speller(login_homes(), mounts)
@@ -94,13 +100,14 @@ def _read(path: Path) -> Document:
         raise InputError(f"{path}: can't read the policy: {error.strerror}") from None
 
 
-def _absolute(protect: Protected, policy: Path | None) -> Protected:
+def _absolute(protect: Protected, policy: Path | None, deciders: dict[str, Decider]) -> Protected:
     def absolute(path: Path) -> Path:
         return path.resolve() if ".." in path.parts else path.absolute()
 
+    secret, read_only = decider_files(deciders)
     return Protected(
-        tuple(map(absolute, protect.secret)),
-        tuple(map(absolute, [*protect.read_only, *filter(None, [policy])])),
+        tuple(map(absolute, [*protect.secret, *secret])),
+        tuple(map(absolute, [*protect.read_only, *read_only, *filter(None, [policy])])),
         absolute(protect.admin_socket),
         tuple(map(absolute, protect.code)),
     )

@@ -22,7 +22,7 @@ def find_links(
     patterns = {
         parts: rule.info
         for rule in rules
-        if rule.seeks_links and rule.info.action >= Action.DENY
+        if rule.seeks_links and (rule.info.action >= Action.ASK or rule.info.mark)
         if {Op.EXEC, Op.READ, Op.WRITE}.intersection(rule.ops)
         for glob in rule.paths
         if glob.base is not Base.WORKSPACE and not glob.floating
