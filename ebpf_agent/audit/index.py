@@ -8,6 +8,7 @@ the number of its value.
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import compress, count, repeat
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
@@ -227,6 +228,7 @@ def _is_notable(op: str, verdict: str) -> bool:
     return verdict != "allow" or op not in _ROUTINE
 
 
+@lru_cache(maxsize=2048)
 def _share(notable: bool, family: _Family) -> Share:
     owner, agent, _, lineage, _ = family
     root = lineage[0] if lineage else agent
@@ -237,6 +239,7 @@ def _plain(name: str) -> str:
     return name if name.isascii() else ascii(name)
 
 
+@lru_cache(maxsize=2048)
 def _spell_family(family: _Family) -> str:
     owner, agent, instance, lineage, ancestors = family
     return "\t".join((str(owner), *dict.fromkeys((agent, instance, *lineage, *ancestors)), ""))

@@ -163,8 +163,9 @@ def attribute(event: Event, instance: Instance) -> None:
 
 def _fold(records: Sequence[bytes]) -> Iterable[tuple[bytes, int]]:
     keys = [record[_TIME:] for record in records]
-    if len(counts := Counter(keys)) == len(keys):
+    if len(set(keys)) == len(keys):
         return zip(records, repeat(1))
+    counts = Counter(keys)
     firsts = dict(zip(reversed(keys), reversed(records), strict=True))
     return zip(map(firsts.__getitem__, counts), counts.values(), strict=True)
 

@@ -12,6 +12,7 @@ which keeps the time linear.
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain, repeat
 
 from ebpf_agent.audit.secret_names import STEMS, is_secret_name
 
@@ -45,7 +46,10 @@ def redact_args(args: list[str]) -> list[str]:
 
 def redactions(texts: Collection[str]) -> dict[str, str]:
     """The texts that may hold a secret, each with what to store. One search clears most batches."""
-    if not _ANY_HINT.search("\0".join(texts).lower()):
+    # Paths share their directories, and no hint but "://" has a slash.
+    parts = set(chain.from_iterable(map(str.rpartition, texts, repeat("/"))))
+    distinct = "\0".join(parts).lower()
+    if ":/\0" not in distinct + "\0" and not _ANY_HINT.search(distinct):
         return {}
     return {text: redacted for text in texts if (redacted := redact(text)) is not text}
 

@@ -8,7 +8,6 @@ import json
 import sqlite3
 from collections import Counter
 from collections.abc import Collection, Iterator
-from hashlib import sha256
 
 from ebpf_agent.audit import index, tree
 from ebpf_agent.audit.event import read_facts
@@ -106,7 +105,7 @@ def _remove_some(
             continue
         if index.share_of(facts) in doomed:
             # Not the stored hash: a line that was edited into this share must fail for ever.
-            gone.append((number - 1, 1, sha256(line).digest()))
+            gone.append((number - 1, 1, tree.hash_of(line)))
         else:
             kept.append(line)
     ids = json.dumps([start + 1 for start, _, _ in gone])

@@ -15,7 +15,7 @@ TABLES = f"""
 CREATE TABLE events (
     id   INTEGER PRIMARY KEY,
     line TEXT NOT NULL,  -- the event as JSON
-    hash BLOB NOT NULL   -- its SHA-256
+    hash BLOB NOT NULL   -- as tree.hash_of gives it
 );
 -- The hash tree of all events so far, signed anew with each append.
 CREATE TABLE head (size INTEGER NOT NULL, peaks BLOB NOT NULL, signature BLOB NOT NULL);

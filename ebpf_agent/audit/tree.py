@@ -1,12 +1,12 @@
 """The hash tree over the log's lines.
 
-Each line is a leaf, and every four aligned nodes of one width have a parent: the SHA-256 of their
+Each line is a leaf, and every four aligned nodes of one width have a parent: the hash of their
 hashes. Unlike in a linear chain, a few nodes can stand in for any run of lines that retention has
 removed, and the lines on both sides stay bound to every later signature.
 """
 
 from collections.abc import Iterable, Iterator
-from hashlib import sha256
+from hashlib import blake2b
 from typing import NamedTuple
 
 import msgspec
@@ -34,7 +34,7 @@ class Tree(NamedTuple):
             whole = len(row) - len(row) % _FAMILY_SIZE
             newer = row[whole:] + newer
             starts = range(0, whole, _FAMILY_SIZE)
-            row = b"".join([sha256(row[at : at + _FAMILY_SIZE]).digest() for at in starts])
+            row = b"".join([hash_of(row[at : at + _FAMILY_SIZE]) for at in starts])
         return Tree(self.size + len(hashes) // HASH_SIZE, older + newer)
 
     def nodes(self) -> Iterator[Node]:
@@ -47,8 +47,13 @@ class Tree(NamedTuple):
             start, at = start + width, at + HASH_SIZE
 
 
+def hash_of(data: bytes) -> bytes:
+    """Half of BLAKE2b-512, which takes half the instructions of SHA-256."""
+    return blake2b(data).digest()[:HASH_SIZE]
+
+
 def leaves(lines: Iterable[bytes]) -> bytes:
-    return b"".join([sha256(line).digest() for line in lines])
+    return b"".join([hash_of(line) for line in lines])
 
 
 def broken(size: int) -> Tree:
@@ -65,7 +70,7 @@ def join_last(nodes: list[Node]) -> bool:
     a, b, c, d = nodes[-_CHILDREN:]
     if a[0] != end - whole or not a[1] == b[1] == c[1] == width:
         return False
-    nodes[-_CHILDREN:] = [(a[0], whole, sha256(a[2] + b[2] + c[2] + d[2]).digest())]
+    nodes[-_CHILDREN:] = [(a[0], whole, hash_of(a[2] + b[2] + c[2] + d[2]))]
     return True
 
 

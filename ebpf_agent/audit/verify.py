@@ -5,7 +5,6 @@ import sqlite3
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -151,7 +150,7 @@ class _Log:
         """That of a bad record has no hash."""
         rows = self._db.execute("SELECT id, CAST(line AS BLOB), hash FROM events ORDER BY id")
         for number, line, stored in rows:
-            sound = line and sha256(line).digest() == stored and _starts_as(line, number)
+            sound = line and tree.hash_of(line) == stored and _starts_as(line, number)
             yield number - 1, 1, stored if sound else b""
 
     def _problem(self, number: int) -> str:
@@ -190,7 +189,7 @@ class _Log:
         for number, line in rows:
             if number not in hashes:
                 raise TamperedError(number, "is hidden from queries: the index lacks it")
-            if not line or not sha256(line).digest().startswith(hashes[number]):
+            if not line or not tree.hash_of(line).startswith(hashes[number]):
                 raise TamperedError(number, "was edited")
             lines.append(line)
         records, lines, leaves = index.read_back(lines)

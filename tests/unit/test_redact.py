@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from ebpf_agent.audit.redact import REDACTED, redact, redact_args
+from ebpf_agent.audit.redact import REDACTED, redact, redact_args, redactions
 
 SECRET = "hunter" + "2Xy9"
 RANDOM = "aB3dE6gH9" + "jK2mN5pQ8sT1vW4yZ7bC0eF3hJ6"
@@ -91,6 +91,13 @@ def test_a_secret_is_replaced_in_arguments_and_in_a_script(command: str) -> None
     assert redact_args(shlex.split(before)) == shlex.split(after)
     assert redact_args(["sh", "-c", f"cd x && {before}; ls"])[2] == f"cd x && {after}; ls"
     assert redact(after) == after
+
+
+def test_the_search_of_a_batch_misses_nothing() -> None:
+    texts = [command.replace("§", SECRET) for command in COMMANDS] + [f"/{t}/a" for t in TOKENS]
+    for text in [*texts, f"db://bob:{SECRET}", f"DB://bob:{SECRET}/a"]:
+        assert redactions({"/a/b", text}).get(text, text) == redact(text)
+    assert redactions({"/a/b", "/a/key"}) == {}
 
 
 @pytest.mark.parametrize("command", ORDINARY)

@@ -5,7 +5,7 @@ import random
 import shutil
 from base64 import b64decode
 from contextlib import closing
-from hashlib import sha256
+from hashlib import blake2b
 
 import pytest
 from click.testing import CliRunner
@@ -19,7 +19,7 @@ from tests.logs import check, event, ids, tamper
 pytestmark = pytest.mark.usefixtures("small_segments")
 
 EDIT = "UPDATE events SET line = replace(line, 'deny', 'allow') WHERE id = {};"
-REHASH = "UPDATE events SET hash = sha256(line);"
+REHASH = "UPDATE events SET hash = hash_of(line);"
 
 
 def fill(store, count, target="/key"):
@@ -32,7 +32,7 @@ def run(path, *arguments):
 
 
 def alter(path, script):
-    tamper(path, script, sha256=lambda line: sha256(line.encode()).digest())
+    tamper(path, script, hash_of=lambda line: tree.hash_of(line.encode()))
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_the_tree_is_the_same_however_it_is_grown():
         new = [rng.randbytes(32) for _ in range(rng.choice([0, 1, 2, 3, 16, 70]))]
         grown, leaves = grown.extended(b"".join(new)), leaves + new
         assert list(grown.nodes()) == tree.collapse((i, 1, each) for i, each in enumerate(leaves))
-    assert tree.Tree().extended(bytes(128)).peaks == sha256(bytes(128)).digest()
+    assert tree.Tree().extended(bytes(128)).peaks == blake2b(bytes(128)).digest()[:32]
 
 
 def test_an_untouched_log_is_intact(log):
