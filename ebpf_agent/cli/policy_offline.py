@@ -53,6 +53,13 @@ def schema() -> None:
 @click.option("--profile", default="baseline", show_default=True, help="The agent's profile.")
 @click.option("--program", help="The program that attempts the operation.", metavar="PATH")
 @click.option("--workspace", type=_PATH, help="What ${workspace} stands for.", metavar="DIR")
+@click.option(
+    "--mark",
+    "marks",
+    multiple=True,
+    metavar="NAME",
+    help="A mark that the agent has. Can be repeated.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the verdict as JSON.")
 def check(
     file: Path,
@@ -62,19 +69,26 @@ def check(
     profile: str,
     program: str | None,
     workspace: Path | None,
+    marks: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Give the verdict on one operation: exit 0 if it goes ahead, and 1 if it is refused.
+    """Give the verdict on one operation: exit 1 if it is refused, and otherwise 0.
 
     OP is exec, read, write, connect or listen. TARGET is a path, ADDRESS:PORT or @name, or, for
     connect, NAME:PORT, which is not looked up.
     Put -- before arguments of an exec that look like this command's own options.
     """
+    from msgspec.structs import replace
+
     from ebpf_agent.policy import walker
+    from ebpf_agent.policy.fields import suggest
 
     if args and op != "exec":
         raise click.UsageError(f"Got {args[0]!r}, but only exec takes arguments.")
     policy, compiled = compile_file(file)
+    for mark in marks:
+        if mark not in policy.marks:
+            raise InputError(f"no rule sets the mark {mark!r}; {suggest(mark, policy.marks)}")
     second_names: list[str | None] = [None]
     if op == "exec":
         invoked = _find_program(target)
@@ -86,13 +100,23 @@ def check(
         target = os.path.realpath(target)
     caller = os.path.realpath(_find_program(program)) if program else None
     root = os.path.realpath(workspace) if workspace else None
-    verdicts = (
+    verdicts = [
         walker.check(
-            compiled, profile, op, target, args, program=caller, workspace=root, invoked=name
+            compiled,
+            profile,
+            op,
+            target,
+            args,
+            program=caller,
+            workspace=root,
+            invoked=name,
+            marks=marks,
         )
         for name in second_names
-    )
+    ]
     verdict = max(verdicts, key=lambda each: each.action)
+    if not verdict.refused:  # each name of the file may set its own
+        verdict = replace(verdict, marks=tuple(sorted({m for v in verdicts for m in v.marks})))
     if as_json:
         print_json(_fields(op, target, verdict))
     else:
@@ -136,8 +160,12 @@ def _lines(op: str, target: str, verdict: "Verdict") -> Iterator[str]:
         yield f"  rule {rule.id} of {rule.profile} ({place})"
         if rule.reason:
             yield f"  {rule.reason}"
+        if rule.decider and verdict.enforced:
+            when = "first, and a no would refuse it" if _word(verdict) == "ask" else "afterwards"
+            yield f"  the decider {rule.decider} would be asked {when}"
     else:
         yield "  no rule applies"
+    yield from (f"  going ahead would set the mark {mark}" for mark in verdict.marks)
     if not verdict.enforced:
         yield "  not enforced in this profile's mode"
 
@@ -149,5 +177,9 @@ def _fields(op: str, target: str, verdict: "Verdict") -> dict[str, object]:
         "verdict": _word(verdict),
         "enforced": verdict.enforced,
         "rule": verdict.rule.id if verdict.rule else None,
-        **{key: getattr(verdict.rule, key, None) for key in ("profile", "reason", "file", "line")},
+        **{
+            key: getattr(verdict.rule, key, None)
+            for key in ("profile", "reason", "file", "line", "decider")
+        },
+        "marks": verdict.marks,
     }

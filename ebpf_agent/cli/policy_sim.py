@@ -14,8 +14,8 @@ from ebpf_agent.cli.policy_offline import compile_file
 from ebpf_agent.errors import InputError
 
 if TYPE_CHECKING:
+    from ebpf_agent.drafting.findings import Change, Result, Tally
     from ebpf_agent.drafting.history import Entry
-    from ebpf_agent.drafting.sim import Change, Result, Tally
 
 _EXAMPLE_WIDTH = 160
 
@@ -70,7 +70,7 @@ def _changes(result: "Result") -> "list[tuple[Change, list[tuple[str, Tally]]]]"
 
 
 def _doubts(result: "Result") -> Iterator[tuple[str, int, str]]:
-    from ebpf_agent.drafting.sim import Doubt
+    from ebpf_agent.drafting.findings import Doubt
 
     for doubt in Doubt:
         if number := result.doubts[doubt]:

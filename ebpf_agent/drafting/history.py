@@ -51,6 +51,7 @@ class Entry(msgspec.Struct, gc=False):
     profile: str | None = None
     layers: tuple[Binding, ...] = ()
     removed: int = 0
+    mark: str = ""
 
 
 class Selection(NamedTuple):

@@ -74,6 +74,7 @@ class Judge:
                 workspace=workspace,
                 invoked=invoked,
                 host=entry.host,
+                marks=marks,
             )
         return verdict
 

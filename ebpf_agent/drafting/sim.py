@@ -1,94 +1,46 @@
 """Replays logged operations against a policy, and gathers the verdicts that would change."""
 
 import posixpath
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import Enum
 from functools import lru_cache
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ebpf_agent.abi import Action, Mode, Op, RuleFlag
 from ebpf_agent.drafting import history
+from ebpf_agent.drafting.findings import REFUSALS, Change, Doubt, Result, Tally
 from ebpf_agent.drafting.history import REDACTED, Binding, Entry, Gaps, Instance, Instances
 from ebpf_agent.drafting.judge import NO_MARKS, Judge
 from ebpf_agent.errors import InputError
 from ebpf_agent.policy import protection
 from ebpf_agent.policy.compiler import Compiled
 from ebpf_agent.policy.fields import suggest
-from ebpf_agent.policy.model import Policy, Rule, RuleInfo
+from ebpf_agent.policy.model import Policy, Rule
 from ebpf_agent.policy.walker import Verdict
 
-_REFUSALS = "deny", "kill"
 _WORDS = {action: action.name.lower().removesuffix("_agent") for action in Action}
 _ASKING = "review", "ask"
-
-
-class Doubt(Enum):
-    """What the log could not tell: the thing that is counted, and what to say of it."""
-
-    UNKNOWN_PROFILE = "operation", "not replayed: the policy lacks the profile {}; try --profile"
-    NO_START = "operation", "not replayed: the start of the run is not in the log; try --profile"
-    NO_WORKSPACE = "run", "replayed with no ${{workspace}}, since the start is not in the log"
-    NOT_FOR_RULES = "operation", "not replayed: unresolved, in quarantine, a raw socket or a rename"
-    UNRECORDED_READS = "run", "with no allowed read in the log; add read to the profile's record"
-    GAPS = "event", "lost in gaps"
-    RETENTION = "event", "of this host removed by retention, perhaps some of these runs'"
-    HIDDEN_TEXT = "operation", "judged with a redacted or truncated target or arguments"
-    INVOKED_PATH = "exec", "judged by the invoked path, which is guessed from the first argument"
-    UNKNOWN_HOST = "connect", "judged by address alone, since no name was recorded"
-    RESOLVER = "connect", "to port 53 taken to reach a resolver; allowed lookups are not recorded"
-    DECIDER = "operation", "left to a decider, whose answer is unknown"
-    REPEATS = "run", "given a mark; a repeat of what was recorded before that is not in the log"
-    CALLERS = "rule", "with a condition on the program; only a target's first user is recorded"
-    AFTER_REFUSAL = (
-        "operation",
-        "after a new denial in the same run, which might have gone otherwise",
-    )
-    AFTER_ADMISSION = "refused operation", "now let through; what would have followed is unknown"
-
-
-class Change(NamedTuple):
-    """A verdict that would not be enforced is in parentheses."""
-
-    was: str
-    now: str
-    rule: RuleInfo | None  # the new one
-    old_rule: str  # given if no new one applies
-
-    @property
-    def is_new_denial(self) -> bool:
-        return self.now in _REFUSALS and self.was not in _REFUSALS
-
-
-@dataclass
-class Tally:
-    count: int = 0
-    examples: dict[tuple[str, str], Entry] = field(default_factory=dict)
-
-
-@dataclass
-class Result:
-    replayed: int = 0
-    runs: int = 0
-    changes: dict[Change, dict[str, Tally]] = field(default_factory=dict)  # then by agent
-    doubts: Counter[Doubt] = field(default_factory=Counter)
-    unknown_profiles: set[str] = field(default_factory=set)
-
-    def total(self, *, new_denials: bool) -> int:
-        groups = (agents for c, agents in self.changes.items() if c.is_new_denial == new_denials)
-        return sum(tally.count for agents in groups for tally in agents.values())
 
 
 @dataclass(slots=True)
 class _Run:
     """What the replay remembers of an instance."""
 
-    marks: frozenset[str] = NO_MARKS  # kept by the topmost instance for its tree
+    # The topmost instance keeps its tree's marks. Enforcing layers see only those that one set.
+    marks: frozenset[str] = NO_MARKS
+    enforced_marks: frozenset[str] = NO_MARKS
     servers: set[str] = field(default_factory=set)  # Unix sockets that it or a sub-agent opened
     replayed: bool = False
     records_reads: bool = False
     newly_refused: bool = False
+
+    def mark(self, names: Collection[str], enforced: bool) -> None:
+        if names:
+            self.marks = self.marks.union(names)
+            self.enforced_marks = self.enforced_marks.union(names if enforced else ())
 
 
 class Simulation:
@@ -109,7 +61,8 @@ class Simulation:
         self._result = Result()
         self._with_args = self._profiles_with(lambda rule: rule.args)
         self._with_hosts = self._profiles_with(lambda rule: rule.hosts)
-        self.needs_whole_runs = False  # since a mark may have been set at any time
+        self._observing = {n for n, p in policy.profiles.items() if p.mode == Mode.OBSERVE}
+        self.needs_whole_runs = bool(policy.marks)  # since a mark may have been set at any time
 
     def replay(self, entries: Iterable[Entry], since: str = "") -> Result:
         """Entries before the time `since` only set marks."""
@@ -117,6 +70,8 @@ class Simulation:
         for entry in _without_twins(entries):
             if entry.op in history.OPERATIONS:
                 self._replay(entry, counts=entry.time >= since)
+            elif entry.op == "mark":
+                self._replay_mark(entry)
             elif entry.op in history.LOSSES:
                 gaps.add(entry)
                 continue
@@ -193,16 +148,44 @@ class Simulation:
         elif entry.op == "listen" and entry.target[0] in "/@":
             for name in (*instance.ancestors, instance.name):
                 self._runs[name].servers.add(entry.target)
-        if len(bindings) == 1:
-            verdict = judge.verdict(bindings[0], entry, tree.marks)
-        else:
-            verdict = max((judge.verdict(each, entry, tree.marks) for each in bindings), key=_rank)
+        verdicts = self._ask(judge, bindings, entry, tree)
+        verdict = verdicts[0] if len(verdicts) == 1 else max(verdicts, key=_rank)
         if entry.op == "exec" and (invoked := _invoked(entry)) != entry.target:
-            verdicts = (judge.verdict(each, entry, tree.marks, invoked) for each in bindings)
+            verdicts += self._ask(judge, bindings, entry, tree, invoked)
             if _rank(second := max(verdicts, key=_rank)) > _rank(verdict):
                 self._result.doubts[Doubt.INVOKED_PATH] += entry.count * counts
                 verdict = second
+        is_declined = entry.verdict == "deny" and _has_answer(entry, verdict)
+        if self.needs_whole_runs and not verdict.refused and not is_declined:
+            for each in verdicts:
+                tree.mark(each.marks, each.enforced)
         return verdict
+
+    def _ask(
+        self,
+        judge: Judge,
+        bindings: tuple[Binding, ...],
+        entry: Entry,
+        tree: _Run,
+        invoked: str | None = None,
+    ) -> list[Verdict]:
+        verdicts = []
+        for each in bindings:
+            marks = tree.marks if each.profile in self._observing else tree.enforced_marks
+            verdicts.append(judge.verdict(each, entry, marks, invoked))
+        return verdicts
+
+    def _replay_mark(self, entry: Entry) -> None:
+        """The operation that set a mark may be unrecorded, but the mark's event has its target."""
+        instance = self._instances.of(entry)
+        bindings, _ = self._bindings(instance.layers, instance.top.own)
+        tree = self._runs[instance.top.name]
+        for op in history.OPERATIONS if entry.target else ():
+            with suppress(InputError):  # not a target for this kind of operation
+                verdicts = self._ask(self._judge, bindings, replace(entry, op=op), tree)
+                if not any(each.refused for each in verdicts):
+                    for each in verdicts:
+                        tree.mark({entry.mark}.intersection(each.marks), each.enforced)
 
     def _doubt_text(self, bindings: tuple[Binding, ...], entry: Entry) -> None:
         profiles = [binding.profile for binding in bindings]
@@ -223,7 +206,7 @@ class Simulation:
         was = entry.verdict if entry.enforced else f"({entry.verdict})"
         now = _WORDS[verdict.action]
         if now in _ASKING and verdict.enforced:
-            if entry.decider and rule and rule.id == entry.rule:
+            if _has_answer(entry, verdict):
                 return
             doubts[Doubt.DECIDER] += entry.count
         elif now != "allow" and not verdict.enforced:
@@ -234,7 +217,7 @@ class Simulation:
             return
         change = Change(was, now, rule, "" if rule else entry.rule)
         run.newly_refused |= change.is_new_denial
-        if was in _REFUSALS and now not in _REFUSALS:
+        if was in REFUSALS and now not in REFUSALS:
             doubts[Doubt.AFTER_ADMISSION] += entry.count
         agents = self._result.changes.setdefault(change, {})
         tally = agents.get(entry.agent) or agents.setdefault(entry.agent, Tally())
@@ -265,6 +248,12 @@ def _lacks_host(entry: Entry) -> bool:
     return entry.op == "connect" and not (entry.host or is_local)
 
 
+def _has_answer(entry: Entry, verdict: Verdict) -> bool:
+    """Tell whether the rule that would turn to a decider did so at the time."""
+    rule = verdict.rule
+    return bool(rule and rule.decider and (rule.id, rule.decider) == (entry.rule, entry.decider))
+
+
 def _rank(verdict: Verdict) -> tuple[bool, Action, bool]:
     """A refusal counts for more than whatever an observing layer says."""
     return verdict.refused, verdict.action, verdict.enforced
@@ -288,7 +277,7 @@ def _without_twins(entries: Iterable[Entry]) -> Iterator[Entry]:
         elif entry.enforced or _operation(entry) != _operation(held):
             yield held
             held = entry
-        elif not (held.enforced and held.verdict in _REFUSALS):
+        elif not (held.enforced and held.verdict in REFUSALS):
             held = entry
     if held:
         yield held

@@ -22,6 +22,8 @@ HINTS = {
     "Rule.by_program": "The rule holds only for these calling programs.",
     "Rule.except_program": "The rule does not hold for these calling programs.",
     "Rule.reason": "Shown with each violation.",
+    "Rule.mark": "A name that the agent's tree keeps once this rule lets an operation through.",
+    "Rule.when_marked": "The rule holds only once the agent has one of these marks.",
     "Rule.on_deny": "What follows if a review's decider says no.",
     "Exec.program": "Globs that start with /, **/, ~/ or ${workspace}/.",
     "Exec.args": "Globs that must each match an argument, in this order.",

@@ -89,6 +89,8 @@ def _is_as_wide(earlier: Rule, later: Rule, op: Op) -> bool:
     allows, other_allows = (rule.info.action is Action.ALLOW for rule in (earlier, later))
     if op not in earlier.ops or earlier.flags & RuleFlag.SPARES_OWN:
         return False
+    if earlier.when_marked and not set() < set(later.when_marked) <= set(earlier.when_marked):
+        return False
     if op is Op.EXEC and allows and not other_allows:
         return False  # only the restrictive rule sees the invoked path
     same_callers = (earlier.callers, earlier.programs, allows) == (

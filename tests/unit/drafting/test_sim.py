@@ -95,6 +95,54 @@ def test_the_daemons_log_gives_earlier_starts_and_the_hosts_gaps(daemon, command
     assert r"/srv/late\xff" in result.stdout and "4 events lost in gaps" in result.stdout
 
 
+MARKING = "file: {path: /srv/data/**, access: read}, action: allow, mark: data"
+NO_UPLOAD = "connect: {port: 443}, when_marked: data, action: deny"
+
+
+def test_marks_are_set_in_order_and_shared_by_one_tree(log, sim):
+    parent = log.start()
+    log.add("connect", "192.0.2.1:443")
+    stranger = log.start(workspace="/srv/other")
+    log.start("bot/helper", parent=parent)
+    log.add("read", "/srv/data/a")
+    log.resume(stranger)
+    log.add("connect", "192.0.2.2:443")
+    log.resume(parent)
+    log.add("connect", "192.0.2.3:443")
+    for options in [], ["--since", timestamp(log.time)]:
+        result = sim(MARKING, NO_UPLOAD, options=options)
+        assert [e["target"] for c in result.groups for e in c["examples"]] == ["192.0.2.3:443"]
+        assert result.doubts["repeats"] == 1
+
+
+def test_an_observers_mark_refuses_nothing(log, sim):
+    log.start("bot/helper", "q", parent=log.start())
+    log.add("read", "/srv/data/a")
+    log.add("connect", "192.0.2.1:443")
+    for mode, status in ("enforce", 1), ("observe", 0):
+        more = f"q: {{mode: {mode}, rules: {{id: a, {MARKING}}}}}"
+        assert sim(NO_UPLOAD, more=more).status == status
+
+
+def test_a_mark_whose_read_was_not_recorded(log, sim):
+    log.start()
+    log.add("mark", "/srv/data/a", more={"mark": "data"})
+    log.add("connect", "192.0.2.1:443", **DENIED)
+    assert sim(MARKING, NO_UPLOAD).changes == []
+    moved = sim(MARKING.replace("/srv/data", "/srv/new"), NO_UPLOAD)
+    assert moved.changes == [("deny", "allow", None, "bot", 1)]
+
+
+def test_an_answer_stands_only_for_the_rule_that_asked(log, sim):
+    log.start()
+    log.add("read", "/srv/data/a", verdict="deny", rule="r0", decider="human")
+    log.add("connect", "192.0.2.1:443")
+    log.add("read", "/srv/data/b")
+    result = sim(MARKING.replace("allow", "ask"), NO_UPLOAD)
+    assert (result.status, result.changes) == (0, [("allow", "ask", "r0", "bot", 1)])
+    assert result.doubts["decider"] == 1
+
+
 def test_it_says_what_the_log_could_not_tell(log, sim):
     log.add("read", "/srv/a", instance="lost")
     log.start()

@@ -54,6 +54,19 @@ def test_several_rules_can_shadow_one(rules):
     assert "policy.yaml:7: warning: " in warning and "'r0' on line 5 and 1 more" in warning
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "is_dead"),
+    [("a", "", False), ("", "a", True), ("[a, b]", "a", True), ("a", "[a, b]", False)],
+)
+def test_a_rule_that_waits_for_a_mark(rules, first, second, is_dead):
+    waiting = (f"when_marked: {marks}, " * bool(marks) for marks in (first, second))
+    loaded = rules(
+        *(f"{condition}connect: {{port: 22}}, action: deny" for condition in waiting),
+        *(f"file: {{path: /{name}}}, action: allow, mark: {name}" for name in "ab"),
+    )
+    assert warned(loaded) == (["r1"] if is_dead else [])
+
+
 def test_a_denial_behind_an_allow_still_matches_the_invoked_path(rules):
     loaded = rules("exec: {program: /a/*}, action: allow", "exec: {program: /a/b}, action: deny")
     assert loaded.rule("exec", "/elsewhere", invoked="/a/b") == "r1"

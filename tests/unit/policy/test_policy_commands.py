@@ -61,6 +61,19 @@ def test_check_takes_arguments_that_start_with_a_dash(run):
     assert run("check", "exec", "rm", "--", "--json").exit_code == 0
 
 
+def test_check_takes_marks_and_names_the_decider(run, rules):
+    rules(
+        "file: {path: /srv/data}, action: ask, mark: data",
+        "connect: {port: 443}, when_marked: data, action: deny",
+    )
+    output = run("check", "read", "/srv/data").output
+    assert "decider human would be asked first" in output and "set the mark data" in output
+    fields = json.loads(run("check", "read", "/srv/data", "--json").output)
+    assert (fields["verdict"], fields["decider"], fields["marks"]) == ("ask", "human", ["data"])
+    marks = [], ["--mark", "data"], ["--mark", "data", "--mark", "dta"]
+    assert [run("check", "connect", "192.0.2.1:443", *m).exit_code for m in marks] == [0, 1, 2]
+
+
 def test_a_flagged_operation_goes_ahead(run, tmp_path):
     result = run("check", "write", tmp_path / "notes", "--workspace", tmp_path, "--json")
     assert (result.exit_code, json.loads(result.output)["rule"]) == (0, "r2")
