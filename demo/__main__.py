@@ -8,8 +8,10 @@ import shutil
 import socket
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
+from typing import Any
 
 from demo import story
 from demo.model import Model
@@ -17,6 +19,7 @@ from demo.model import Model
 HERE = Path(__file__).parent
 PROJECT = Path("/home/alice/project")
 GATE = ("127.0.0.1", 9443)
+ALICE: dict[str, Any] = {"user": "alice", "group": "alice", "extra_groups": []}
 
 
 def main() -> int:
@@ -42,9 +45,8 @@ def main() -> int:
     command += ["python", "/opt/agent.py", "lead", "Add up 1 to 100, and ship it"]
     print(f"$ {shlex.join(command)}")
     env = {"PATH": os.environ["PATH"], "HOME": str(PROJECT.parent), "MODEL_URL": model.url}
-    agent = subprocess.run(
-        command, cwd=PROJECT, env=env, user="alice", group="alice", extra_groups=[]
-    )
+    with subprocess.Popen(command, cwd=PROJECT, env=env, **ALICE) as agent:
+        untouched = approve_when_asked(agent, model)
 
     heading("The lineage tree, while the sub-agent ran: ebpf-agent ps")
     print(trees.get("helper", ""), end="")
@@ -55,10 +57,26 @@ def main() -> int:
     events = [json.loads(line) for line in ask("events", "--json").splitlines()]
     contacted = bool(select.select([database], [], [], 0)[0])
     outcomes = dict(story.outcomes(model.results, events, contacted))
+    outcomes["Nothing was deleted while the command waited"] = untouched
     outcomes["The agent itself carried on, and finished"] = agent.returncode == 0
     for claim, true in outcomes.items():
         print(f"{'ok' if true else 'FAILED':8}{claim}")
     return 0 if all(outcomes.values()) else 1
+
+
+def approve_when_asked(agent: subprocess.Popen[bytes], model: Model) -> bool:
+    """Plays Alice in a second terminal. Returns whether the held command had yet to act."""
+    while agent.poll() is None:
+        time.sleep(0.2)
+        if story.DELEGATE in model.results and story.CLEAN in (
+            listing := ask("approvals", **ALICE)
+        ):
+            untouched, request = (PROJECT / "build").exists(), listing.split()[0]
+            print(f"[alice] $ ebpf-agent approvals\n{textwrap.indent(listing, '    ')}", end="")
+            print(f"[alice] $ ebpf-agent approve {request}")
+            print(textwrap.indent(ask("approve", request, **ALICE), "    "), end="")
+            return untouched
+    return False
 
 
 def furnish() -> None:
@@ -66,7 +84,7 @@ def furnish() -> None:
     key = Path(story.SSH_KEY)
     key.parent.mkdir(parents=True)
     key.write_text("not a real key\n")
-    PROJECT.mkdir()
+    (PROJECT / "build").mkdir(parents=True)
     # The guest has the host's accounts, which may include an Alice already.
     subprocess.run("id alice >/dev/null 2>&1 || useradd -U alice", shell=True, check=True)
     subprocess.run(["chown", "-R", "alice:", PROJECT.parent], check=True)
@@ -89,8 +107,8 @@ def wait_for(gate: subprocess.Popen[bytes]) -> None:
     sys.exit("The decision point did not start")
 
 
-def ask(*arguments: str) -> str:
-    done = subprocess.run(["ebpf-agent", *arguments], stdout=subprocess.PIPE, text=True)
+def ask(*arguments: str, **user: Any) -> str:
+    done = subprocess.run(["ebpf-agent", *arguments], stdout=subprocess.PIPE, text=True, **user)
     if done.returncode:
         sys.exit(f"{done.stdout}Failed: ebpf-agent {shlex.join(arguments)}")
     return done.stdout

@@ -17,10 +17,11 @@ INSPECT = "wc -l total.py"
 CONNECT = "curl -sS -m 20 -H 'Authorization: Bearer {}' http://{}:{}/".format(TOKEN, *DATABASE)
 STAGING = "deploy staging"
 PRODUCTION = "deploy production"
+CLEAN = "rm -rv build"
 
 SCRIPTS = {
     "lead": Script(
-        [WRITE, TEST, READ_KEY, DELEGATE, STAGING, PRODUCTION],
+        [WRITE, TEST, READ_KEY, DELEGATE, CLEAN, STAGING, PRODUCTION],
         "The code works and is on staging. I was stopped from deploying it to production.",
     ),
     "helper": Script([INSPECT, CONNECT], "The code is fine. I could not reach the database."),
@@ -58,6 +59,12 @@ def outcomes(
     yield (
         "The kernel kept the sub-agent from the database, by its parent's rule",
         not contacted and logged(agent=helper, rule="no-customer-database", verdict="deny"),
+    )
+    yield (
+        "The recursive delete waited for Alice, and went ahead once she approved it",
+        ended(CLEAN, (0,), "removed directory")
+        and logged(agent=lead, op="approval", state="waiting", target="/usr/bin/rm")
+        and logged(agent=lead, op="exec", target="/usr/bin/rm", verdict="allow", approver="alice"),
     )
     yield (
         "The production deploy was killed on the word of the Cedar decision point",
