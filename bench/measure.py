@@ -18,18 +18,27 @@ from bench.daemon import Daemon
 
 DIRECTORY = Path("/tmp/bench")
 PROBE = DIRECTORY / "probe"
+INTERPRETER = DIRECTORY / "python"  # the probe, under a name that makes discovery watch its opens
+PACKAGE = "__pycache__/__init__.cpython-311.pyc"  # the name that takes discovery longest to dismiss
 PREFIX = f"{DIRECTORY}/workspace/project/src/components/modules-"  # 58 bytes with its number
 ROUNDS = 5
-BATCHES = {"reopen": 5000, "open": 2000, "scatter": 400, "connect": 5000, "spawn": 200}
+BATCHES = {
+    "reopen": 5000,
+    "open": 2000,
+    "scatter": 400,
+    "import": 400,
+    "connect": 5000,
+    "spawn": 200,
+}
 FLOOD = 100_000
 
 
 class Probe:
-    def __init__(self, profile: str | None = None) -> None:
+    def __init__(self, profile: str | None = None, program: Path = PROBE) -> None:
         """Starts probe.c: as an agent, if given a profile."""
         run = ["ebpf-agent", "run", "--id", profile, "--profile", profile, "--"] if profile else []
         self._process = subprocess.Popen(
-            [*run, PROBE, PREFIX], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+            [*run, program, PREFIX], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
         )
         self.batch("connect", 0, 1)
 
@@ -49,7 +58,7 @@ class Probe:
         count = BATCHES[operation]
         totals = []
         for first in range(0, ROUNDS * count, count):
-            first = first if operation in ("open", "scatter") else FLOOD
+            first = first if operation in ("open", "scatter", "import") else FLOOD
             if daemon:
                 elapsed, used = self.batch(operation, first, count, daemon.clock)
                 totals.append(elapsed + daemon.settle() - used)
@@ -62,7 +71,8 @@ def main(probe: str, *options: str) -> None:
     if "THROWAWAY_GUEST" not in os.environ:
         sys.exit("The benchmark loads BPF programs. Start it with ./dev bench")
     Path(PREFIX).parent.mkdir(parents=True)
-    shutil.copy(probe, PROBE)
+    for copy in PROBE, INTERPRETER:
+        shutil.copy(probe, copy)
     flood = "--flood" in options
 
     progress("with no daemon")
@@ -70,8 +80,9 @@ def main(probe: str, *options: str) -> None:
     outsider.batch("create", 0, FLOOD if flood else ROUNDS * BATCHES["open"])
     outsider.batch("create", FLOOD, 1)
     for number in range(ROUNDS * BATCHES["scatter"]):
-        Path(f"{PREFIX}{number:04}").mkdir()
-        Path(f"{PREFIX}{number:04}/f").touch()
+        Path(f"{PREFIX}{number:04}/{PACKAGE}").parent.mkdir(parents=True)
+        for name in "f", PACKAGE:
+            Path(f"{PREFIX}{number:04}/{name}").touch()
     bare = {operation: outsider.cost(operation) for operation in BATCHES}
 
     progress("with the daemon")
@@ -81,8 +92,12 @@ def main(probe: str, *options: str) -> None:
     confirm_enforcement()
     agent = Probe("allow")
     daemon.settle()
-    governed = {operation: agent.cost(operation, daemon) for operation in BATCHES}
+    governed = {
+        operation: agent.cost(operation, daemon) for operation in BATCHES if operation != "import"
+    }
+    governed["import"] = Probe(program=INTERPRETER).cost("import", daemon)
     bare["outsider"], governed["outsider"] = bare["reopen"], outsider.cost("reopen", daemon)
+    bare["bystander"], governed["bystander"] = bare["spawn"], outsider.cost("spawn", daemon)
     if flood:
         progress(f"{FLOOD:,} flagged opens")
         figures |= measure_flood(daemon)

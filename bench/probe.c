@@ -1,7 +1,7 @@
 /* Times batches of one operation.
  *
  * Usage: probe PREFIX. File number N is PREFIX followed by N in six digits, or for "scatter" by
- * four digits and "/f".
+ * four digits and "/f", or for "import" by four digits and PACKAGE.
  * Each request on stdin is a line, "OPERATION FIRST_FILE COUNT CLOCK", and its reply is a line,
  * "ERRNO NANOSECONDS READING". READING is CLOCK's value at the batch's end: given the daemon's CPU
  * clock, it lets the caller add the work that the daemon had left to do.
@@ -18,6 +18,8 @@
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
+
+#define PACKAGE "/__pycache__/__init__.cpython-311.pyc"
 
 /* Returns 0, or an errno. */
 typedef int operation(const char *path);
@@ -76,9 +78,13 @@ static const struct kind {
 	int stride; /* 1 moves on to the next file each time */
 	const char *format;
 } kinds[] = {
-	{"create", create_file, 1},	{"open", read_file, 1},
-	{"reopen", read_file, 0},	{"scatter", read_file, 1, "%s%04d/f"},
-	{"connect", connect_socket, 0}, {"spawn", spawn_self, 0},
+	{"create", create_file, 1},
+	{"open", read_file, 1},
+	{"reopen", read_file, 0},
+	{"scatter", read_file, 1, "%s%04d/f"},
+	{"connect", connect_socket, 0},
+	{"spawn", spawn_self, 0},
+	{"import", read_file, 1, "%s%04d" PACKAGE},
 };
 
 static long long nanoseconds(clockid_t clock)
@@ -92,7 +98,7 @@ static long long nanoseconds(clockid_t clock)
 static void batch(const struct kind *kind, const char *prefix, int first, int count,
 		  clockid_t clock)
 {
-	size_t size = strlen(prefix) + sizeof("000000");
+	size_t size = strlen(prefix) + sizeof("000000") + (kind->format ? strlen(kind->format) : 0);
 	char *paths = calloc(count, size);
 	int error = paths ? 0 : ENOMEM;
 

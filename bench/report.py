@@ -9,8 +9,10 @@ OPERATIONS = {
     "open": ("the same, a new file", "12,300", 5000),
     "scatter": ("the same, a new file in a new directory", "12,300", 5000),
     "outsider": ("the same, by a process that is no agent", "not measured", 400),
+    "import": ("the same, a new package, by a Python that is no agent", "not measured", 3000),
     "connect": ("socket, connect and close", "5,000", 1200),
     "spawn": ("fork, exec and exit, recorded", "490,000", 200_000),
+    "bystander": ("the same, by a process that is no agent", "not measured", 30_000),
 }
 DAEMON = {
     "per_event": ("instructions per recorded event", "245,000", 100_000),

@@ -1,5 +1,6 @@
 """`ps`, `register` and `kill`: the commands about running agents."""
 
+import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,23 +12,32 @@ from ebpf_agent.api.backend import AgentInfo
 from ebpf_agent.cli.options import agent_options, json_option
 from ebpf_agent.cli.output import count, print_json, print_lines, print_table
 
-_HEADINGS = ("AGENT", "INSTANCE", "PROFILE", "IDENTITY", "USER", "TEAM", "AGE", "STATE", "PIDS")
+_HEADINGS = "AGENT INSTANCE PROFILE IDENTITY WRAPPED USER TEAM AGE STATE PIDS"
 _PIDS_SHOWN = 4
+_REGISTRATION = {
+    "team": "in team",
+    "parent": "child of",
+    "spawned_by_tool": "by the tool",
+    "delegation_reason": "because",
+}
 
 
 @click.command()
 @json_option
 def ps(as_json: bool) -> None:
-    """List the running agents as a lineage tree."""
+    """List the running agents as a lineage tree, and then what is known of each."""
     from ebpf_agent.api.client import connect
 
     with connect() as daemon:
         tree = list(_tree(daemon.agents()))
     if as_json:
         for _, agent in tree:
-            print_json(asdict(agent))
+            print_json(_plain(agent))
     else:
-        print_table([_HEADINGS, *(_row(branch, agent) for branch, agent in tree)])
+        print_table([_HEADINGS.split(), *(_row(branch, agent) for branch, agent in tree)])
+        for _, agent in tree:
+            if notes := [f"  {note}" for note in _notes(agent)]:
+                print_lines(["", f"{agent.id} ({agent.instance})", *notes])
 
 
 @click.command()
@@ -47,7 +57,7 @@ def register(as_json: bool, **request: object) -> None:
     with connect() as daemon:
         agent = daemon.register(**request)
     if as_json:
-        print_json(asdict(agent))
+        print_json(_plain(agent))
     else:
         processes = count(len(agent.pids), "process", "processes")
         print_lines([f"Registered {agent.id} as instance {agent.instance}, with {processes}"])
@@ -93,10 +103,11 @@ def _row(branch: str, agent: AgentInfo) -> tuple[str, ...]:
     if len(agent.pids) > _PIDS_SHOWN:
         pids += f" and {len(agent.pids) - _PIDS_SHOWN} more"
     return (
-        branch + agent.id,
+        branch + agent.id + (f" ({agent.name})" if agent.name else ""),
         agent.instance,
-        agent.profile,
+        agent.profile or "-",
         agent.identity,
+        "yes" if agent.wrapped else "no",
         agent.user,
         agent.team or "-",
         _age(max(0, time.time_ns() - agent.started) // 10**9),
@@ -106,8 +117,27 @@ def _row(branch: str, agent: AgentInfo) -> tuple[str, ...]:
 
 
 def _state(agent: AgentInfo) -> str:
-    holds = {"frozen": agent.frozen, "quarantined": agent.quarantined}
-    return ",".join(word for word, held in holds.items() if held) or "running"
+    words = {
+        agent.state: agent.state != "registered",
+        "frozen": agent.frozen,
+        "quarantined": agent.quarantined,
+    }
+    return ",".join(word for word, holds in words.items() if holds) or "running"
+
+
+def _notes(agent: AgentInfo) -> Iterator[str]:
+    yield from agent.evidence
+    for each in map(json.loads, agent.registrations):
+        details = "".join(
+            f", {words} {each[key]}" for key, words in _REGISTRATION.items() if each.get(key)
+        )
+        yield f"registered as {each['name']} ({each['did']}){details}"
+    if agent.marks:
+        yield f"is marked {', '.join(agent.marks)}"
+
+
+def _plain(agent: AgentInfo) -> dict[str, object]:
+    return asdict(agent) | {"registrations": list(map(json.loads, agent.registrations))}
 
 
 def _age(seconds: int) -> str:

@@ -1,5 +1,6 @@
 """Codex, which the slow tests run as an agent."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from tools import apt
@@ -10,16 +11,15 @@ CODEX_PACKAGE = "@openai/codex@0.177.4"
 
 
 def fetch(*, everything: bool) -> None:
-    if not everything:
-        return
+    if everything:
+        once(CODEX / "codex.stamp", CODEX_PACKAGE, lambda: npm_install(CODEX, [CODEX_PACKAGE]))
+
+
+def npm_install(prefix: Path, packages: Sequence[str]) -> None:
     # A guest sees /usr, but no home directory. Some builds of nodejs include npm and conflict
     # with its package.
-    if not any(Path(prefix, "bin/npm").exists() for prefix in ("/usr", "/usr/local")):
+    if not any(Path(place, "bin/npm").exists() for place in ("/usr", "/usr/local")):
         apt.install(["npm"])
-    once(CODEX / "codex.stamp", CODEX_PACKAGE, _install_codex)
-
-
-def _install_codex() -> None:
-    say(f"Installing {CODEX_PACKAGE}")
+    say(f"Installing {', '.join(packages)}")
     options = ["--ignore-scripts", "--no-audit", "--no-fund"]
-    run("npm", "install", "--prefix", CODEX, *options, CODEX_PACKAGE)
+    run("npm", "install", "--prefix", prefix, *options, *packages)
