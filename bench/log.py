@@ -40,7 +40,7 @@ class Log:
         self.path = directory / "events.db"
         self.store, self._sensor = Store(self.path), ring.sensor()
         rule = RuleInfo("no-prod", "coding", Action.FLAG, "Not for agents.", "/etc/policy.yaml", 12)
-        generations = {1: Generation(1, "9c1e44d0", {}, [rule])}
+        generations = {1: Generation(1, "9c1e44d0", {}, [rule], {})}
         instances = {number: _instance(number) for number in range(1, RARE_AGENT + 1)}
         decoder = Decoder("node-1", instances, generations)
         self._recorder = Recorder(self._sensor, self.store, decoder, "node-1", lambda _: None)

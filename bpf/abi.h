@@ -17,6 +17,8 @@ enum limit {
 	MAX_LAYERS = 8,
 	MAX_RULES = 8192,
 	MAX_CONDITIONS = 2048,
+	MAX_SELECTORS = MAX_CONDITIONS,
+	KEY_BITS = 3,
 	MAX_CELLS = 1 << 21,
 	MAX_OPS = 16,
 	MAX_HOST = 256, /* a name's bytes with its NUL */
@@ -91,6 +93,8 @@ struct rule {
 /* What a policy without it need not pay for. */
 enum feature {
 	FEATURE_MARKS = 1,
+	FEATURE_SELECTORS = 2,
+	FEATURE_PODS = 4, /* an unknown container waits for the daemon to say whose it is */
 };
 
 /* Within a layer the matching rule with the lowest number wins, so a default is a rule without
@@ -141,18 +145,36 @@ enum automaton {
 	/* Whatever these emit says that the subject is a declared proxy. */
 	AUTOMATON_PROXY,      /* a port, then an address or a host: no host starts with 4 or 6 */
 	AUTOMATON_PROXY_NAME, /* a host */
+	AUTOMATON_SELECTOR, /* a key, then a path or a uid; lists hold selector << KEY_BITS | key */
 	AUTOMATON_COUNT,
 };
 
-/* What a selector may ask of a process. The kernel knows the first four. */
+/* What a selector may ask of a process. The kernel knows the first five. */
 enum key {
 	KEY_PROGRAM,
 	KEY_USER,
 	KEY_UNIT,
 	KEY_CGROUP,
+	KEY_DIRECTORY, /* the working one */
 	KEY_DID,
 	KEY_NAME,
 	KEY_TEAM,
+};
+
+enum role {
+	ROLE_SELECT,
+	ROLE_GOVERN, /* a known agent's program, for where no ROLE_SELECT or ROLE_IGNORE matches */
+	ROLE_IGNORE, /* this and the rest go by a program's real path only */
+	ROLE_LAUNCHER,	/* sets a workload up, and is no part of it */
+	ROLE_CONTAINER, /* likewise, while it still has the host's root */
+	ROLE_WIDE,	/* a directory that is no workspace unless it is given as one */
+};
+
+struct selector {
+	u32 print; /* of what it makes a process, which outlasts its place in the table */
+	u16 profile;
+	u8 role;
+	u8 needs; /* a bit for each enum key that must match */
 };
 
 struct tables {
@@ -160,7 +182,7 @@ struct tables {
 	u32 starts[AUTOMATON_COUNT];
 	u32 workspace_rules; /* a list of every rule in AUTOMATON_WORKSPACE, or 0 */
 	u32 features;
-	u32 pad;
+	struct selector selectors[MAX_SELECTORS];
 	struct rule rules[MAX_RULES];
 	struct profile profiles[MAX_PROFILES];
 	u32 cells[MAX_CELLS];
@@ -185,6 +207,7 @@ struct text {
 struct binding {
 	u32 profile;
 	u32 workspace; /* the instance that keys the workspaces map, or 0 */
+	u32 selector;  /* the print of the one that added it, or 0 */
 };
 
 /* What an operator has put on an agent. A new sub-agent starts with its parent's. */
@@ -197,13 +220,25 @@ enum hold {
 	HOLD_FROZEN_BY_ROOT = 16,
 };
 
+/* Of an instance that the kernel made for a selector. */
+struct birth {
+	u64 time; /* CLOCK_BOOTTIME */
+	u32 pid;
+	u32 uid;
+	u32 bindings; /* how many of the last ones are its own */
+	u32 unseen;   /* by the daemon */
+};
+
 struct agent {
-	u32 instance; /* 0 in a free slot */
+	u32 instance; /* 0 until the slot is filled in */
+	u32 taken;    /* the same number, but earlier; 0 in a free slot */
 	u32 view;     /* inode number of the mount namespace that names its files */
 	u32 doomed;   /* every process is killed at its next hook */
 	u32 forks;
 	u32 holds;
-	u32 epoch;   /* a change forgets which of its operations were allowed */
+	u32 epoch; /* a change forgets which of its operations were allowed */
+	u32 pad;
+	struct birth birth;
 	u64 started; /* nanoseconds since 1970, of the root instance */
 	/* These four count only in a root instance, for its whole tree. */
 	u64 marks;
@@ -213,6 +248,13 @@ struct agent {
 	u32 lineage[MAX_LINEAGE]; /* its ancestors and itself, then zeros */
 	u32 binding_count;
 	struct binding bindings[MAX_BINDINGS];
+};
+
+/* With no instance and no deadline, it is no agent's. */
+struct container {
+	u64 deadline; /* CLOCK_BOOTTIME, until which it waits for the daemon */
+	u32 instance;
+	u32 pad;
 };
 
 enum tag_flag {
@@ -330,7 +372,11 @@ enum plea_kind {
 	PLEA_ASK,
 	PLEA_UNHELD, /* it was refused, but the answer may serve a retry */
 	PLEA_PARK,
-	PLEA_SIGNALLED, /* only its pid is set */
+	/* The rest have only a pid. */
+	PLEA_SIGNALLED,
+	PLEA_NEWCOMER,	/* a selector has made it an instance */
+	PLEA_CONTAINER, /* it waits to enter one that is unknown */
+	PLEA_CHANGED,	/* it has a new user or cgroup */
 };
 
 /* The first two kinds are followed by an event. */
@@ -359,6 +405,7 @@ struct reply {
 struct host {
 	u64 rename_lock; /* kernel addresses; 0 if hidden, which turns the cache off */
 	u64 mount_lock;
+	u64 root; /* the address of the entry that is process 1's root directory */
 	u64 seed;
 	u32 pid_level; /* depth of the daemon's pid namespace */
 	u32 scratch_count;
@@ -372,8 +419,10 @@ struct counters {
 	u64 answers;  /* that gave an address a new name */
 	u64 tickets;
 	u64 answerer; /* host.daemon while the daemon answers questions, and otherwise 0 */
-	/* The rest are the daemon's, kept here to outlast it. */
 	u64 last_instance;
+	u64 selected;  /* instances that the kernel has made */
+	u64 boot_time; /* nanoseconds since 1970 */
+	/* The rest are the daemon's, kept here to outlast it. */
 	u64 events_unstored;
 	u64 losses_recorded;
 };

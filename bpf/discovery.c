@@ -3,11 +3,6 @@
 #include "discovery_exec.h"
 #include "discovery_opens.h"
 
-/* Called for every open by a process that has no tag. The hook below sees those too. */
-INLINE void notice_open(const struct file *file)
-{
-}
-
 HOOK_AS(notice_any_open, file_open, file_open)
 {
 	u32 pid = key_of(bpf_get_current_task_btf());

@@ -2,19 +2,11 @@
 #pragma once
 #include "discovery_trails.h"
 
-#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
-struct mm_struct___trail {
-	unsigned long env_start, env_end;
-};
-#pragma clang attribute pop
-
 enum {
 	MAX_HOPS = 8, /* Codex's sandbox takes five execs to reach a shell */
 	MAX_OPTIONS = 16,
 	MAX_VARIABLES = 4096,
 };
-
-GLOBAL int name_invoked(struct scratch *s, u64 path);
 
 /* Lies in the scratch's text, where it is as hidden from the verifier as other loop state. */
 struct draft {
@@ -135,7 +127,7 @@ GLOBAL int draft_program(struct scratch *s)
 {
 	if (!s)
 		return 0;
-	const struct mm_struct___trail *mm = (void *)bpf_get_current_task_btf()->mm;
+	const struct mm_struct *mm = bpf_get_current_task_btf()->mm;
 	struct drafting drafting = {s};
 	struct draft *d = draft_in(s);
 	struct trail *trail = &d->trail;

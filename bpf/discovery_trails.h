@@ -3,27 +3,7 @@
 #include "discovery_clues.h"
 #include "identity.h"
 
-#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
-struct kernfs_node___trail {
-	const char *name;
-};
-struct cgroup_subsys_state___trail {
-	struct cgroup_subsys_state___trail *parent;
-};
-struct cgroup___trail {
-	struct cgroup_subsys_state___trail self;
-	struct kernfs_node___trail *kn;
-};
-struct css_set___trail {
-	struct cgroup___trail *dfl_cgrp;
-};
-struct task_struct___trail {
-	u64 start_boottime;
-	struct css_set___trail *cgroups;
-};
-#pragma clang attribute pop
-
-enum { MAX_TRAILS = 1 << 16, SIGHTINGS_SIZE = 4 << 20, MAX_CGROUP_DEPTH = 32 };
+enum { MAX_TRAILS = 1 << 16, SIGHTINGS_SIZE = 4 << 20 };
 
 /* By pid, and not in task storage: a packet has no task at hand, and a task with any storage pays
  * for the lookup of a tag in every hook. */
@@ -44,7 +24,7 @@ INLINE u32 key_of(struct task_struct *task)
 
 INLINE u64 start_time(struct task_struct *task)
 {
-	return ((struct task_struct___trail *)task->group_leader)->start_boottime;
+	return task->group_leader->start_boottime;
 }
 
 INLINE void count_lost_sighting(void)
@@ -133,20 +113,9 @@ INLINE u32 keep_program(struct scratch *s, struct trail *trail)
 }
 
 struct climbing {
-	struct scratch *s;
 	struct trail *trail;
 	u64 at;
 };
-
-static enum step cgroup_step(u32 round, struct climbing *c)
-{
-	u64 parent = PEEK(struct cgroup___trail, c->at, self.parent);
-	u64 name = PEEK(struct kernfs_node___trail, PEEK(struct cgroup___trail, c->at, kn), name);
-	long size = bpf_probe_read_kernel_str(c->s->second.bytes, MAX_COMPONENT, (void *)name);
-
-	c->at = parent;
-	return again_if(parent && size > 0 && prepend(&c->s->target, (void *)name, size - 1));
-}
 
 static enum step ancestor_step(u32 round, struct climbing *c)
 {
@@ -176,16 +145,14 @@ GLOBAL int describe_process(struct trail *trail)
 
 	if (!s)
 		return 0;
-	struct climbing climbing = {s, trail, address_of(task)};
+	struct climbing climbing = {trail, address_of(task)};
 
 	trail->pid = key_of(task);
 	trail->start = start_time(task);
 	if (!trail->program[0])
 		keep_program(s, trail);
 	bpf_loop(MAX_ANCESTORS, ancestor_step, &climbing, 0);
-	begin_path(&s->target);
-	climbing.at = address_of(((struct task_struct___trail *)task)->cgroups->dfl_cgrp);
-	bpf_loop(MAX_CGROUP_DEPTH, cgroup_step, &climbing, 0);
+	name_cgroup(s, &s->target);
 	keep_path(trail->cgroup, &s->target);
 	release(s);
 	add_signs(&trail->clues, SIGN_DESCRIBED);

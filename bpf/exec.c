@@ -1,7 +1,7 @@
 /* Programs. An exec is judged twice. Before it can fail cleanly, the only arguments within reach
  * are the caller's, which another thread may change; so that verdict only refuses or asks. The
  * verdict that is recorded comes from the new image's own copy, before its first instruction. */
-#include "operation.h"
+#include "selectors.h"
 
 #define ELF_MAGIC 0x464c457f
 #define PROT_EXEC 0x4
@@ -21,51 +21,6 @@ struct script {
 
 MAP(scripts, TASK_STORAGE, 0, NO_PREALLOC, int, struct script);
 MAP(callers, TASK_STORAGE, 0, NO_PREALLOC, int, struct caller);
-
-/* Copies s->spare to s->second from its end, leaving out "." and what ".." cancels. */
-static enum step tidy_step(u32 round, struct judging *j)
-{
-	struct tidying *tidying = &j->s->tidying;
-	const u8 *slash = &j->s->spare.bytes[below(--tidying->at, MAX_PATH)];
-
-	if (*slash != '/')
-		return AGAIN;
-	u32 length = tidying->component_end - tidying->at - 1;
-
-	tidying->component_end = tidying->at;
-	if (length == 0 || (length == 1 && slash[1] == '.'))
-		return AGAIN;
-	if (length == 2 && slash[1] == '.' && slash[2] == '.')
-		tidying->skip++;
-	else if (tidying->skip)
-		tidying->skip--;
-	else
-		prepend(&j->s->second, slash + 1, length);
-	return AGAIN;
-}
-
-/* Puts the path by which a program was invoked in s->second. Returns whether it fit. */
-GLOBAL int name_invoked(struct scratch *s, u64 path)
-{
-	if (!s)
-		return 0;
-	struct judging judging = {s};
-	struct name *raw = &s->spare;
-	long size = bpf_probe_read_kernel_str(s->second.bytes, MAX_PATH, (void *)path);
-	int fits = size > 0 && copy_path(raw, s->second.bytes, size - 1);
-
-	if (fits && s->second.bytes[0] != '/') {
-		const struct path *cwd = &bpf_get_current_task_btf()->fs->pwd;
-
-		/* If the directory has no name, the rest still meets the patterns that float. */
-		if (prepend(raw, "", 0))
-			prepend_path(s, raw, address_of(cwd->mnt), address_of(cwd->dentry));
-	}
-	begin_path(&s->second);
-	s->tidying = (struct tidying){MAX_PATH, MAX_PATH, 0};
-	bpf_loop(length_of(raw), tidy_step, &judging, 0);
-	return fits;
-}
 
 INLINE void read_own_arguments(struct scratch *s, const struct tables *t, u32 skip)
 {
@@ -150,6 +105,10 @@ HOOK_AS(before_exec, bprm_check_security, bprm_check)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	const struct linux_binprm *bprm = ARG(0);
+	int turn = apply_selectors(address_of(bprm->file), address_of(bprm->interp));
+
+	if (turn != GO)
+		return hook_result(turn == WAIT ? -ERESTARTNOINTR : -EACCES);
 	struct tag *tag = tag_of(task);
 	struct operation o;
 

@@ -35,7 +35,7 @@ HOOK(file_open)
 	struct operation o;
 
 	if (!tag)
-		return notice_open(file), 0;
+		return 0;
 	if (!admit(&o, tag))
 		return -EACCES;
 	const struct vfsmount *vfsmount = file->f_path.mnt;

@@ -25,10 +25,8 @@ SEC("tp_btf/signal_generate") int after_signal(u64 *ctx)
 
 	if (!tag || !(tag->flags & TAG_PARKED) || !is_pressing(task, ctx[0]))
 		return 0;
-	struct plea plea = {.kind = PLEA_SIGNALLED, .pid = pid_of(task)};
-
 	__sync_fetch_and_and(&tag->flags, ~TAG_PARKED);
-	bpf_ringbuf_output(&pleas, &plea, sizeof plea, 0);
+	notify(PLEA_SIGNALLED, pid_of(task));
 	return 0;
 }
 

@@ -30,6 +30,13 @@ MAP(replies, LRU_HASH, 1 << 13, 0, u64, struct reply); /* by ticket */
 MAP(permits, LRU_HASH, 1 << 13, 0, u64, struct reply); /* by question */
 RING(pleas, 4 << 20);
 
+GLOBAL int notify(u32 kind, u32 pid)
+{
+	struct plea plea = {.kind = kind, .pid = pid};
+
+	return bpf_ringbuf_output(&pleas, &plea, sizeof plea, 0);
+}
+
 static enum step mix_text(u32 index, struct judging *j)
 {
 	struct scratch *s = j->s;

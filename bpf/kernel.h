@@ -113,14 +113,37 @@ struct nameidata {
 	struct path path;
 };
 struct fs_struct {
-	struct path pwd;
+	struct path root, pwd;
+};
+struct nsproxy {
+	struct mnt_namespace *mnt_ns;
+};
+struct cred {
+	kuid_t uid;
+};
+struct kernfs_node {
+	const char *name;
+};
+struct cgroup_subsys_state {
+	struct cgroup_subsys_state *parent;
+};
+struct cgroup {
+	struct cgroup_subsys_state self;
+	struct kernfs_node *kn;
+};
+struct css_set {
+	struct cgroup *dfl_cgrp;
+};
+struct pid_namespace {
+	struct task_struct *child_reaper;
 };
 struct mm_struct {
-	unsigned long arg_start, arg_end;
+	unsigned long arg_start, arg_end, env_start, env_end;
 	struct file *exe_file;
 };
 struct upid {
 	int nr;
+	struct pid_namespace *ns;
 };
 struct pid {
 	u32 level;
@@ -160,6 +183,9 @@ struct task_struct {
 	const struct cred *cred;
 	struct nameidata *nameidata;
 	struct fs_struct *fs;
+	struct nsproxy *nsproxy;
+	struct css_set *cgroups;
+	u64 start_boottime;
 	struct signal_struct *signal;
 	struct bpf_local_storage *bpf_storage;
 };
@@ -257,6 +283,7 @@ HELPER(14, u64, bpf_get_current_pid_tgid, void);
 HELPER(15, u64, bpf_get_current_uid_gid, void);
 HELPER(26, long, bpf_skb_load_bytes, const void *packet, u32 offset, void *to, u32 size);
 HELPER(46, u64, bpf_get_socket_cookie, const void *socket_or_packet);
+HELPER(80, u64, bpf_get_current_cgroup_id, void);
 HELPER(109, long, bpf_send_signal, u32 signal);
 HELPER(112, long, bpf_probe_read_user, void *to, u32 size, u64 from);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);

@@ -116,6 +116,13 @@ INLINE void *slot_of(const void *map, u32 index)
 	return bpf_map_lookup_elem(map, &index);
 }
 
+INLINE const struct tables *current_tables(void)
+{
+	void *current = slot_of(&policy, 0);
+
+	return current ? slot_of(current, 0) : NULL;
+}
+
 INLINE struct agent *agent_at(u32 instance)
 {
 	return slot_of(&agents, instance % MAX_AGENTS);

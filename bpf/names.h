@@ -201,6 +201,76 @@ INLINE int copy_path(struct name *name, const void *path, u32 length)
 	return !bpf_probe_read_kernel(text_of(name), below(length, MAX_PATH), path);
 }
 
+/* Copies s->spare to s->second from its end, leaving out "." and what ".." cancels. */
+static enum step tidy_step(u32 round, struct scratch **held)
+{
+	struct scratch *s = *held;
+	struct tidying *tidying = &s->tidying;
+	const u8 *slash = &s->spare.bytes[below(--tidying->at, MAX_PATH)];
+
+	if (*slash != '/')
+		return AGAIN;
+	u32 length = tidying->component_end - tidying->at - 1;
+
+	tidying->component_end = tidying->at;
+	if (length == 0 || (length == 1 && slash[1] == '.'))
+		return AGAIN;
+	if (length == 2 && slash[1] == '.' && slash[2] == '.')
+		tidying->skip++;
+	else if (tidying->skip)
+		tidying->skip--;
+	else
+		prepend(&s->second, slash + 1, length);
+	return AGAIN;
+}
+
+/* Puts the path by which a program was invoked in s->second. Returns whether it fit. */
+GLOBAL int name_invoked(struct scratch *s, u64 path)
+{
+	if (!s)
+		return 0;
+	struct scratch *held = s;
+	struct name *raw = &s->spare;
+	long size = bpf_probe_read_kernel_str(s->second.bytes, MAX_PATH, (void *)path);
+	int fits = size > 0 && copy_path(raw, s->second.bytes, size - 1);
+
+	if (fits && s->second.bytes[0] != '/') {
+		const struct path *cwd = &bpf_get_current_task_btf()->fs->pwd;
+
+		/* If the directory has no name, the rest still meets the patterns that float. */
+		if (prepend(raw, "", 0))
+			prepend_path(s, raw, address_of(cwd->mnt), address_of(cwd->dentry));
+	}
+	begin_path(&s->second);
+	s->tidying = (struct tidying){MAX_PATH, MAX_PATH, 0};
+	bpf_loop(length_of(raw), tidy_step, &held, 0);
+	return fits;
+}
+
+static enum step cgroup_step(u32 round, struct naming *naming)
+{
+	struct walk *w = naming->walk;
+	u64 name = PEEK(struct kernfs_node, PEEK(struct cgroup, w->cgroup, kn), name);
+	long size = bpf_probe_read_kernel_str(naming->name->bytes + MAX_PATH + 2, MAX_COMPONENT,
+					      (void *)name); /* only to measure it */
+
+	w->cgroup = PEEK(struct cgroup, w->cgroup, self.parent);
+	return again_if(w->cgroup && size > 0 && prepend(naming->name, (void *)name, size - 1));
+}
+
+/* Of the current task, from the top of the unified hierarchy. */
+GLOBAL int name_cgroup(struct scratch *s, struct name *name)
+{
+	if (!s || !name)
+		return 0;
+	struct naming naming = {&s->walk, name};
+
+	begin_path(name);
+	s->walk.cgroup = address_of(bpf_get_current_task_btf()->cgroups->dfl_cgrp);
+	bpf_loop(MAX_WALK, cgroup_step, &naming, 0);
+	return 0;
+}
+
 /* Pipes and memfds are no one's files, and an overlay's layers were judged by the overlay's name.
  */
 INLINE int is_internal(u64 vfsmount)

@@ -13,9 +13,7 @@ struct operation {
 
 INLINE int take_tables(struct operation *o)
 {
-	void *current = slot_of(&policy, 0);
-
-	o->t = current ? slot_of(current, 0) : NULL;
+	o->t = current_tables();
 	o->marks = o->observed_marks = 0;
 	if (!o->t)
 		return 0;

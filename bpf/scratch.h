@@ -36,6 +36,7 @@ enum { ONLY_RESTRICTIVE = 1u << 31 };
 struct walk {
 	u64 mount, root, dentry;
 	u64 sb, candidate, candidate_root, ancestor; /* of the search for a mount in the view */
+	u64 cgroup;
 	u32 view;
 	u32 in_view;
 	u32 resolved;
@@ -121,6 +122,15 @@ struct tidying {
 	u32 at, component_end, skip;
 };
 
+/* What the selectors make of a process. */
+struct selecting {
+	u32 roles;  /* a bit for each that it meets */
+	u32 spared; /* only selectors of programs count */
+	u32 known;  /* the first with ROLE_GOVERN */
+	u32 instance, workspace;
+	struct rule_list chosen;
+};
+
 /* Of the hooks that judge one operation in one system call. */
 enum stage {
 	STAGE_ONLY,
@@ -164,6 +174,7 @@ struct scratch {
 	struct move move;
 	struct matches matches, spare_matches;
 	struct tidying tidying;
+	struct selecting selecting;
 	struct segment segment;
 	struct parser parser;
 	struct destination peer;

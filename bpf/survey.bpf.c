@@ -11,6 +11,14 @@ u64 surveyor;
 		address;                                                                           \
 	})
 
+INLINE u64 root_of_init(u32 level)
+{
+	u64 pid = address_of(bpf_get_current_task_btf()->thread_pid) + level * SIZE(struct upid);
+	u64 init = PEEK(struct pid_namespace, PEEK(struct pid, pid, numbers[0].ns), child_reaper);
+
+	return PEEK(struct fs_struct, PEEK(struct task_struct, init, fs), root.dentry);
+}
+
 SEC("syscall") int survey(struct host *host)
 {
 	int mode;
@@ -20,6 +28,7 @@ SEC("syscall") int survey(struct host *host)
 	host->rename_lock = ADDRESS_OF(rename_lock);
 	host->mount_lock = ADDRESS_OF(mount_lock);
 	host->pid_level = bpf_get_current_task_btf()->thread_pid->level;
+	host->root = root_of_init(host->pid_level);
 	if (bpf_probe_read_kernel(&mode, sizeof mode, (void *)ADDRESS_OF(preempt_dynamic_mode)))
 		mode = -1;
 	host->preempt_mode = mode;

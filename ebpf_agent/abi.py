@@ -12,6 +12,8 @@ MAX_PROFILES = 256
 MAX_LAYERS = 8
 MAX_RULES = 8192
 MAX_CONDITIONS = 2048
+MAX_SELECTORS = MAX_CONDITIONS
+KEY_BITS = 3
 MAX_CELLS = 1 << 21
 MAX_OPS = 16
 MAX_HOST = 256
@@ -84,7 +86,8 @@ class Automaton(IntEnum):
     LOOKUP = 9
     PROXY = 10
     PROXY_NAME = 11
-    COUNT = 12
+    SELECTOR = 12
+    COUNT = 13
 
 
 class RuleFlag(IntFlag):
@@ -94,6 +97,8 @@ class RuleFlag(IntFlag):
 
 class Feature(IntFlag):
     MARKS = 1
+    SELECTORS = 2
+    PODS = 4
 
 
 class PleaKind(IntEnum):
@@ -101,6 +106,9 @@ class PleaKind(IntEnum):
     UNHELD = 1
     PARK = 2
     SIGNALLED = 3
+    NEWCOMER = 4
+    CONTAINER = 5
+    CHANGED = 6
 
 
 class Route(IntEnum):
@@ -115,9 +123,19 @@ class Key(IntEnum):
     USER = 1
     UNIT = 2
     CGROUP = 3
-    DID = 4
-    NAME = 5
-    TEAM = 6
+    DIRECTORY = 4
+    DID = 5
+    NAME = 6
+    TEAM = 7
+
+
+class Role(IntEnum):
+    SELECT = 0
+    GOVERN = 1
+    IGNORE = 2
+    LAUNCHER = 3
+    CONTAINER = 4
+    WIDE = 5
 
 
 class TagFlag(IntFlag):
@@ -172,13 +190,22 @@ class Profile(Structure):
     )
 
 
+class Selector(Structure):
+    _fields_ = (
+        ("print", c_uint32),
+        ("profile", c_uint16),
+        ("role", c_uint8),
+        ("needs", c_uint8),
+    )
+
+
 class Tables(Structure):
     _fields_ = (
         ("generation", c_uint32),
         ("starts", c_uint32 * Automaton.COUNT),
         ("workspace_rules", c_uint32),
         ("features", c_uint32),
-        ("pad", c_uint32),
+        ("selectors", Selector * MAX_SELECTORS),
         ("rules", Rule * MAX_RULES),
         ("profiles", Profile * MAX_PROFILES),
         ("cells", c_uint32 * MAX_CELLS),
@@ -204,17 +231,31 @@ class Binding(Structure):
     _fields_ = (
         ("profile", c_uint32),
         ("workspace", c_uint32),
+        ("selector", c_uint32),
+    )
+
+
+class Birth(Structure):
+    _fields_ = (
+        ("time", c_uint64),
+        ("pid", c_uint32),
+        ("uid", c_uint32),
+        ("bindings", c_uint32),
+        ("unseen", c_uint32),
     )
 
 
 class Agent(Structure):
     _fields_ = (
         ("instance", c_uint32),
+        ("taken", c_uint32),
         ("view", c_uint32),
         ("doomed", c_uint32),
         ("forks", c_uint32),
         ("holds", c_uint32),
         ("epoch", c_uint32),
+        ("pad", c_uint32),
+        ("birth", Birth),
         ("started", c_uint64),
         ("marks", c_uint64),
         ("observed_marks", c_uint64),
@@ -223,6 +264,14 @@ class Agent(Structure):
         ("lineage", c_uint32 * MAX_LINEAGE),
         ("binding_count", c_uint32),
         ("bindings", Binding * MAX_BINDINGS),
+    )
+
+
+class Container(Structure):
+    _fields_ = (
+        ("deadline", c_uint64),
+        ("instance", c_uint32),
+        ("pad", c_uint32),
     )
 
 
@@ -339,6 +388,7 @@ class Host(Structure):
     _fields_ = (
         ("rename_lock", c_uint64),
         ("mount_lock", c_uint64),
+        ("root", c_uint64),
         ("seed", c_uint64),
         ("pid_level", c_uint32),
         ("scratch_count", c_uint32),
@@ -355,6 +405,8 @@ class Counters(Structure):
         ("tickets", c_uint64),
         ("answerer", c_uint64),
         ("last_instance", c_uint64),
+        ("selected", c_uint64),
+        ("boot_time", c_uint64),
         ("events_unstored", c_uint64),
         ("losses_recorded", c_uint64),
     )

@@ -5,7 +5,6 @@ import logging
 import resource
 import signal
 import sys
-import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,15 +12,18 @@ from importlib.metadata import version
 from os import getpid
 from pathlib import Path
 
-from ebpf_agent import paths
-from ebpf_agent.abi import Action
+from ebpf_agent import paths, supervision
+from ebpf_agent.abi import Action, PleaKind
 from ebpf_agent.agents import cgroups, processes
 from ebpf_agent.agents.controls import Controls
+from ebpf_agent.agents.deadlines import Deadlines
 from ebpf_agent.agents.discovery import Discovery
 from ebpf_agent.agents.egress import Egress
 from ebpf_agent.agents.enrolment import Enroller
 from ebpf_agent.agents.instance import Instance
+from ebpf_agent.agents.newcomers import Newcomers
 from ebpf_agent.agents.registry import Registry
+from ebpf_agent.agents.selectors import Selectors, check_spares_daemon
 from ebpf_agent.api import approvals
 from ebpf_agent.api.backend import AgentInfo, Caller, Enrolment, Killed, Status
 from ebpf_agent.api.server import AddService, serve
@@ -135,9 +137,15 @@ class Daemon:
         )
         self._panel = Panel(surroundings)
         self._reviews = Reviews(registry, recorder.append)
-        self._holds = Holds(
-            Pleas(loaded), registry, self._generations, decoder, recorder, self._panel.ask
+        pleas = Pleas(loaded)
+        self._holds = Holds(pleas, registry, self._generations, decoder, recorder, self._panel.ask)
+        self._selectors = Selectors(registry, self._enroller, pleas)
+        self._newcomers = Newcomers(
+            loaded, registry, self._generations, self._enroller, self._announce
         )
+        recorder.before_decoding = self._newcomers.welcome
+        pleas.listeners[PleaKind.NEWCOMER] = lambda *_: self._newcomers.welcome()
+        self._deadlines = Deadlines(registry, self._enroller, self.flush, self._note)
         self._version = version("ebpf-agent")
 
     async def run(self, policy: Policy) -> None:
@@ -145,8 +153,7 @@ class Daemon:
         await self._install(policy, new_deciders=False)
         self._pins.replace_links(self._sensor.attach())
         self._registry.strike(self._registry.doomed())
-        for instance in self._registry.instances.values():
-            self._schedule_timeout(instance)
+        self._selectors.configure(policy)
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         async with asyncio.TaskGroup() as group:
             loop.add_signal_handler(signal.SIGHUP, lambda: group.create_task(self._try_reload()))
@@ -166,6 +173,7 @@ class Daemon:
             tasks = [group.create_task(chore) for chore in chores]
             async with serve(self, paths.RUN_DIR, services):
                 log.info("enforcing policy %s with the %s sensor", policy.digest, self._sensor.kind)
+                tasks.append(group.create_task(supervision.reassure()))
                 await stop.wait()
             loop.remove_signal_handler(signal.SIGHUP)
             for task in tasks:
@@ -187,6 +195,8 @@ class Daemon:
                 policy = await asyncio.to_thread(load, self._watch.path, protect=self._protected)
                 changed = policy.digest != self._generations.current.digest
                 await self._install(policy, new_deciders=requested or changed)
+                if requested or changed:
+                    self._selectors.configure(policy)
             except Error as error:
                 if str(error) != self._policy_error:
                     log.error("keeping the old policy: %s", error)
@@ -199,6 +209,7 @@ class Daemon:
     async def _install(self, policy: Policy, *, new_deciders: bool) -> None:
         generations, registry = self._generations, self._registry
         changed = not generations.by_number or policy.digest != generations.current.digest
+        check_spares_daemon(policy)
         numbers = generations.numbering(policy)
         marks = generations.mark_bits(policy, registry.marks_in_use())
         compiled = await asyncio.to_thread(compile_policy, policy, numbers, marks)
@@ -215,6 +226,7 @@ class Daemon:
         if deciders:
             self._panel.seat(deciders)
         self._enroller.configure(policy)
+        self._deadlines.configure(policy)
         self._discovery.configure(policy)
         self.flush()
         generations.forget_earlier()
@@ -252,10 +264,12 @@ class Daemon:
         return self._generations.current.mark_names(self._registry.marks(instance))
 
     def agent_of(self, caller: Caller) -> AgentInfo | None:
+        self._newcomers.welcome()
         instance = self._registry.instance_of(caller.pidfd)
         return self.controls.info(instance, [caller.pid]) if instance else None
 
     def enrol(self, caller: Caller, request: Enrolment) -> AgentInfo:
+        self._newcomers.welcome()
         return self.controls.info(self._enroller.enrol(caller, request), [caller.pid])
 
     def register(self, caller: Caller, pid: int, request: Enrolment) -> AgentInfo:
@@ -263,10 +277,9 @@ class Daemon:
 
     def _announce(self, step: str, instance: Instance) -> None:
         self.controls.admit([instance])
-        if step == "start":
-            if not instance.ancestors:
-                self._resolution.read(instance.view, instance.pid)
-            self._schedule_timeout(instance)
+        self._deadlines.watch(instance)
+        if step == "start" and not instance.ancestors:
+            self._resolution.read(instance.view, instance.pid)
         layers = [{"profile": b.profile, "workspace": b.workspace} for b in instance.bindings]
         more: dict[str, object] = {"identity": instance.identity, "layers": layers}
         if step == "register":
@@ -294,15 +307,6 @@ class Daemon:
                 self._registry.kill_process(record.event.pid, record.birth)
             self._egress.hang_up_refused(record.instance)
 
-    def _schedule_timeout(self, instance: Instance) -> None:
-        if instance.deadline:
-            delay = instance.deadline - time.monotonic()
-            asyncio.get_running_loop().call_later(delay, self._time_out, instance)
-
-    def _time_out(self, instance: Instance) -> None:
-        if self._registry.strike([instance.number]):
-            self._note("kill", instance, verdict="kill", reason="Its time ran out.")
-
     def _sweep(self) -> None:
         finished = self._registry.finished()
         self.flush()  # while their records can still be attributed
@@ -310,6 +314,7 @@ class Daemon:
             self._note("end", instance)
         self.controls.dismiss(finished)
         self._approvals.dismiss(finished)
+        self._deadlines.dismiss(finished)
         self._registry.remove(finished)
         if finished:
             self._resolution.keep_only({each.view for each in self._registry.instances.values()})
@@ -317,6 +322,8 @@ class Daemon:
     async def _sweep_for_ever(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_INTERVAL)
+            self._sensor.set_clock()
+            self._newcomers.welcome()  # in case the ring of pleas was full
             if self._registry.instances:
                 self._sweep()
                 self._recorder.record_skipped_hooks()
@@ -325,6 +332,7 @@ class Daemon:
     # The log
 
     def flush(self) -> None:
+        self._newcomers.welcome()
         self._discovery.flush()
         self._recorder.flush()
 

@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from ebpf_agent.api.backend import Caller, Enrolment
 from ebpf_agent.errors import Error, ForbiddenError, InputError, NotFoundError
 from ebpf_agent.kernel.generations import Generations
 from ebpf_agent.policy.model import Policy
-from ebpf_agent.policy.selection import Matcher
+from ebpf_agent.policy.selection import Assignment, Matcher, selecting
 
 # So that no user, and no agent, can use up the host's slots.
 MAX_CLAIMS = 1024
@@ -38,8 +38,9 @@ class Enroller:
 
     def configure(self, policy: Policy) -> None:
         self._policy = policy
-        self._by_registration = [s for s in policy.selectors if s.match.needs_registration]
-        self._matcher = Matcher([selector.match for selector in self._by_registration])
+        self._matcher = Matcher(
+            [selecting(s) for s in policy.selectors if s.match.needs_registration]
+        )
 
     # At a caller's request
 
@@ -84,6 +85,26 @@ class Enroller:
             raise ProcessLookupError from None
         return self._take_tree(instance)
 
+    def assign(self, pid: int, pidfd: int, assignments: Sequence[Assignment]) -> Instance | None:
+        """Puts a running process, and all below it, under those selectors that do not yet bind it.
+        Returns its instance."""
+        current = self._registry.instance_of(pidfd)
+        bound = {binding.selector for binding in current.bindings} if current else ()
+        if not (wanted := [each for each in assignments if each.print not in bound]):
+            return current
+        first = wanted[0]
+        if not current or current.pid != pid:
+            team = None if current and current.team else first.team
+            fields = {"identity": "assigned", "team": team, "selector": first.print}
+            current = self.adopt(pid, pidfd, first.id, first.profile, **fields)
+        elif current.state == "ungoverned" and not current.ancestors:
+            self._rename(current, first.id)
+            vouched = {"identity": "assigned", "state": "registered", "admitted": True, "owner": 0}
+            current = self.amend(current, profile=first.profile, team=first.team, **vouched)
+        for each in wanted:
+            current = self.bind(current, each.profile, each.print)
+        return current
+
     def amend(self, instance: Instance, **fields: Any) -> Instance:
         """Changes what is known of an instance, such as `evidence` or `wrapped`."""
         amended = replace(self._present(instance), **fields)
@@ -107,9 +128,12 @@ class Enroller:
         """The gateway has accepted this process's registration."""
         said = {Key.DID: registration.did, Key.NAME: registration.name, Key.TEAM: registration.team}
         facts = {**Workload.of(pid).facts, **{key: [value] for key, value in said.items()}}
-        selectors = [self._by_registration[index] for index in self._matcher.matching(facts)]
+        met = self._matcher.matching(facts)
+        selectors = [each.assignment for each in met if each.assignment]
         # Any key can register any name, so only a pinned DID stands in for the usual profile.
-        pinned = [selector.profile for selector in selectors if selector.match.did]
+        pinned = [
+            each.assignment.profile for each in met if each.assignment and each.needs >> Key.DID & 1
+        ]
         profile = pinned[0] if pinned else self._policy.ungoverned.profile
         instance = self._host(pid, pidfd, registration, profile)
         if len(instance.registrations) >= MAX_REGISTRATIONS:
@@ -132,9 +156,7 @@ class Enroller:
             return current
         if current and current.pid == pid and current.adopted and current.identity != "assigned":
             # Discovery sees an SDK load before it registers, and this is the same agent.
-            for number in self._registry.family([current.number]):
-                each = self._registry.instances[number]
-                self._registry.update(renamed(each, len(current.ancestors), registration.did))
+            self._rename(current, registration.did)
             return self.amend(current, team=current.team or registration.team or None, **proven)
         uid = Workload.of(pid).uid
         parent = self._parent_of(registration, current.owner if current else uid)
@@ -149,6 +171,11 @@ class Enroller:
         request = Enrolment(registration.did, profile, team)
         adoption.check_spares_daemon(pid)
         return self._take_tree(self._admit(uid, pid, pidfd, request, parent, **proven))
+
+    def _rename(self, instance: Instance, id: str) -> None:
+        for number in self._registry.family([instance.number]):
+            each = self._registry.instances[number]
+            self._registry.update(renamed(each, len(instance.ancestors), id))
 
     def _parent_of(self, registration: Registration, owner: int) -> Instance | None:
         """The gateway takes a child's word for its parent, so this must be the same user's."""
@@ -170,29 +197,32 @@ class Enroller:
         registry = self._registry
         self._check_profile(request.profile)
         parent = parent or registry.instance_of(pidfd)
-        self._check_quota(uid, parent)
+        self.check_quota(uid, parent)
         workspace = request.workspace or processes.default_workspace(pid)
         if workspace and len(os.fsencode(workspace)) >= abi.MAX_PATH:
             raise InputError(f"the workspace's path is over the limit of {abi.MAX_PATH - 1} bytes")
-        origin = Origin(
-            number=registry.reserve(),
-            name=secrets.token_hex(6),
-            owner=uid,
-            user=processes.user_name(uid),
-            view=parent.view if parent else registry.hold_view(pid),
-            workspace=workspace and os.path.normpath(workspace),
-            now=time.time_ns(),
-            pid=pid,
-            workload=Workload.of(pid).name,
-        )
-        if processes.has_exited(pidfd):  # then what /proc said may be of another process
-            raise ProcessLookupError
-        instance = derive(request, origin, parent, time.monotonic(), fields.pop("identity", None))
-        run_by = self._policy.profiles[request.profile].run_by
-        if run_by and not parent and processes.is_among(uid, run_by.users, run_by.groups):
-            fields["admitted"] = True
-        instance = replace(instance, **fields)
-        registry.add(instance, self._generations.current.profiles)
+        with registry.reservation() as number:
+            origin = Origin(
+                number=number,
+                name=secrets.token_hex(6),
+                owner=uid,
+                user=processes.user_name(uid),
+                view=parent.view if parent else registry.hold_view(pid),
+                workspace=workspace and os.path.normpath(workspace),
+                now=time.time_ns(),
+                pid=pid,
+                workload=Workload.of(pid).name,
+                selector=fields.pop("selector", 0),
+            )
+            if processes.has_exited(pidfd):  # then what /proc said may be of another process
+                raise ProcessLookupError
+            identity = fields.pop("identity", None)
+            instance = derive(request, origin, parent, time.monotonic(), identity)
+            run_by = self._policy.profiles[request.profile].run_by
+            if run_by and not parent and processes.is_among(uid, run_by.users, run_by.groups):
+                fields["admitted"] = True
+            instance = replace(instance, **fields)
+            registry.add(instance, self._generations.current.profiles)
         registry.tag(pidfd, instance)
         return instance
 
@@ -212,7 +242,7 @@ class Enroller:
                 f"there is no profile {name!r}; the policy has {', '.join(sorted(profiles))}"
             )
 
-    def _check_quota(self, uid: int, parent: Instance | None) -> None:
+    def check_quota(self, uid: int, parent: Instance | None) -> None:
         owner = parent.owner if parent else uid
         if owner:
             count = sum(each.owner == owner for each in self._registry.instances.values())

@@ -36,6 +36,7 @@ class Origin(NamedTuple):
     now: int
     pid: int
     workload: str | None
+    selector: int = 0
 
 
 class Registration(msgspec.Struct, frozen=True):
@@ -72,6 +73,7 @@ class Instance(msgspec.Struct, frozen=True):
     registrations: tuple[Registration, ...] = ()
     workload: str | None = None
     pid: int = 0  # of its first process
+    overdue: bool = False  # `require_sdk` has caught it
     adopted: bool = False  # by the daemon, with nobody asking
     admitted: bool = False  # its name is vouched for, so `ungoverned` has no say over it
 
@@ -121,7 +123,7 @@ def derive(
     identity = identity or ("assigned" if origin.owner == 0 and not parent else "claimed")
     if identity != "proven" and not _ID.fullmatch(request.id):
         raise InputError("an ID must be 1 to 128 letters, digits, '_', '.' or '-'")
-    own = Binding(request.profile, origin.workspace, origin.number)
+    own = Binding(request.profile, origin.workspace, origin.number, origin.selector)
     root = Instance(
         number=origin.number,
         name=origin.name,

@@ -5,8 +5,8 @@ import os
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import reduce
 from operator import or_
 
@@ -42,15 +42,16 @@ class Registry:
             os.close(descriptor)
         return view
 
-    def reserve(self) -> int:
-        counters = self._sensor.counters
-        taken = {number % abi.MAX_AGENTS for number in self.instances}
-        if len(taken) == abi.MAX_AGENTS:
+    @contextmanager
+    def reservation(self) -> Iterator[int]:
+        """A number for an instance that is to be added."""
+        if not (number := self._sensor.reserve()):
             raise Error(f"this host already has {abi.MAX_AGENTS} live agents, which is the limit")
-        counters.last_instance += 1
-        while counters.last_instance % abi.MAX_AGENTS in taken:
-            counters.last_instance += 1
-        return int(counters.last_instance)
+        try:
+            yield number
+        finally:
+            if number not in self.instances:
+                self._sensor.free(number)
 
     def add(self, instance: Instance, profiles: Mapping[str, int]) -> None:
         """Gives the instance its slot. It has no processes until they are tagged."""
@@ -59,7 +60,7 @@ class Registry:
         if instance.workspace:
             self._sensor.set_workspace(number, instance.workspace)
         slot = self._sensor.agent(number)
-        slot.view = instance.view
+        slot.view, slot.birth = instance.view, abi.Birth()
         slot.doomed = slot.marks = slot.observed_marks = slot.pleaded = slot.heard = 0
         slot.holds = self._sensor.agent(instance.numbers[-2]).holds if instance.ancestors else 0
         slot.started = self.instances[instance.numbers[0]].started - _CLOCK_TICK
@@ -76,7 +77,7 @@ class Registry:
         slot = self._sensor.agent(instance.number)
         for index, binding in enumerate(instance.bindings):
             holder = binding.holder if binding.workspace else 0
-            slot.bindings[index] = abi.Binding(profiles[binding.profile], holder)
+            slot.bindings[index] = abi.Binding(profiles[binding.profile], holder, binding.selector)
         slot.binding_count = len(instance.bindings)
         slot.epoch += 1
 
@@ -155,8 +156,9 @@ class Registry:
         return [self.instances[number] for number in sorted(idle, reverse=True)]
 
     def _without(self, numbers: Collection[int], alive: Collection[int]) -> set[int]:
-        living = (self.instances[number] for number in alive if number in self.instances)
-        return set(numbers).difference(*(each.numbers for each in living))
+        # By their slots, since the kernel may have made some that we have yet to see.
+        living = (slot for number in alive if (slot := self._sensor.agent(number)).taken == number)
+        return set(numbers).difference(*(slot.lineage for slot in living))
 
     def remove(self, instances: Collection[Instance]) -> None:
         for instance in instances:

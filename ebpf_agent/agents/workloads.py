@@ -6,10 +6,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ebpf_agent.abi import Key
+from ebpf_agent.abi import Key, Role
 from ebpf_agent.agents import cgroups
 from ebpf_agent.policy.identity_schema import Match
-from ebpf_agent.policy.selection import Facts, Matcher
+from ebpf_agent.policy.selection import Facts, Matcher, criterion
 
 _UNIT = re.compile(r"(?:/[^/]+\.slice)*/([^/]+\.(?:service|scope))(?=/|$)")
 _CONTAINER = re.compile(r"[0-9a-f]{64}")
@@ -60,7 +60,7 @@ def matches(match: Match, workload: Workload) -> bool:
 
 @lru_cache(maxsize=1024)
 def _matcher(match: Match) -> Matcher:
-    return Matcher([match])
+    return Matcher([criterion(Role.IGNORE, match)])
 
 
 def _script(directory: Path) -> str:

@@ -43,6 +43,7 @@ class Recorder:
         self.stored = 0
         self.lag = 0.0  # seconds for which the last batch waited in the ring
         self.watchers: list[Callable[[list[Event]], None]] = []  # hear of what is stored
+        self.before_decoding: Callable[[], None] = lambda: None
         # The last daemon may have died between storing a batch and letting go of it.
         ring = sensor.ring
         ring.consume(min(max(ring.start, store.position(sensor.origin)), ring.end))
@@ -147,6 +148,7 @@ class Recorder:
         start = ring.start
         raw, position = ring.read(_BATCH_BYTES)
         if raw:
+            self.before_decoding()
             boot_time = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
             events = []
             for record in self._decoder.decode(raw, boot_time):

@@ -75,17 +75,18 @@ class Holds:
         self._niceness = os.getpriority(os.PRIO_PROCESS, 0)
         self._holds: dict[tuple[int, ...], _Hold] = {}
         self._load: Counter[int] = Counter()
+        pleas.listeners |= {
+            PleaKind.ASK: self._open,
+            PleaKind.UNHELD: self._open,
+            PleaKind.PARK: self._park,
+            PleaKind.SIGNALLED: lambda plea, _: self._parking.release_process(plea.pid),
+        }
 
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGCHLD, self._parking.tend)
-        loop.add_reader(self._pleas.fd, self._hear)
-        self._pleas.open(list(self._registry.instances))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._parking.tend)
         try:
-            await asyncio.Event().wait()
+            await self._pleas.run()
         finally:
-            self._pleas.close()
-            loop.remove_reader(self._pleas.fd)
             self.release_all()
 
     def release_all(self) -> None:
@@ -93,15 +94,6 @@ class Holds:
         for hold in list(self._holds.values()):
             self._close(hold)
             self._nudge(hold.plea)
-
-    def _hear(self) -> None:
-        for plea, record in self._pleas.read():
-            if plea.kind == PleaKind.SIGNALLED:
-                self._parking.release_process(plea.pid)
-            elif plea.kind != PleaKind.PARK:
-                self._open(plea, record)
-            elif (hold := self._holds.get((plea.thread, 0))) and hold.plea.ticket == plea.ticket:
-                self._park(hold)
 
     def _open(self, plea: Plea, raw: bytes) -> None:
         generation = self._generations.current
@@ -179,8 +171,11 @@ class Holds:
         if hold.plea.kind == PleaKind.ASK:
             self._parking.release(hold.plea.thread)
 
-    def _park(self, hold: _Hold) -> None:
-        if hold.answered or self._parking.park(hold.plea.pid, hold.plea.thread) or hold.unparked:
+    def _park(self, plea: Plea, _: bytes) -> None:
+        hold = self._holds.get((plea.thread, 0))
+        if not hold or hold.plea.ticket != plea.ticket or hold.answered:
+            return
+        if self._parking.park(plea.pid, plea.thread) or hold.unparked:
             return
         hold.unparked = True
         self._later(hold, UNPARKED_SECONDS, self._give_up, hold, _UNPARKED)

@@ -11,6 +11,7 @@ from ebpf_agent.kernel.pins import Notes
 from ebpf_agent.kernel.sensor import Sensor
 from ebpf_agent.policy.compiler import Compiled
 from ebpf_agent.policy.model import Policy, RuleInfo
+from ebpf_agent.policy.selection import Assignment
 
 
 class Generation(msgspec.Struct, frozen=True):
@@ -19,6 +20,7 @@ class Generation(msgspec.Struct, frozen=True):
     profiles: dict[str, int]  # a profile keeps its number, by which agents' slots refer to it
     rules: list[RuleInfo]
     marks: dict[str, int]  # likewise a mark keeps its bit, while an agent may have it
+    assignments: tuple[Assignment, ...] = ()  # of its selectors, in their order
 
     def mark_names(self, bits: int) -> list[str]:
         return sorted(name for name, bit in self.marks.items() if bits & bit)
@@ -32,6 +34,12 @@ class Generations:
     @property
     def current(self) -> Generation:
         return self.by_number[max(self.by_number)]
+
+    def assignments(self, prints: Collection[int]) -> list[Assignment]:
+        """Those that have these prints, in the policy's order."""
+        newest_first = (self.by_number[number] for number in sorted(self.by_number, reverse=True))
+        known = dict.fromkeys(each for one in newest_first for each in one.assignments)
+        return [each for each in known if each.print in prints]
 
     def numbering(self, policy: Policy) -> dict[str, int]:
         earlier = self.current.profiles if self.by_number else {}
@@ -61,8 +69,9 @@ class Generations:
                 f"{missing[0]!r}, which is missing. Put it back, or end them first."
             )
         number = max(self.by_number, default=0) + 1
+        assignments = tuple(each.assignment for each in policy.criteria if each.assignment)
         generation = Generation(
-            number, policy.digest, compiled.numbers, compiled.rules, compiled.marks
+            number, policy.digest, compiled.numbers, compiled.rules, compiled.marks, assignments
         )
         self._notes.write(f"policy-{number}", generation)
         try:

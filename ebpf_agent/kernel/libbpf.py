@@ -221,7 +221,7 @@ class Program:
         library().bpf_link__destroy(link)
         return Link(fd)
 
-    def run(self, context: ctypes.Structure) -> None:
+    def run(self, context: ctypes.Structure | ctypes.c_uint32) -> None:
         options = _RunOptions(
             size=ctypes.sizeof(_RunOptions),
             context=ctypes.addressof(context),

@@ -1,8 +1,9 @@
 """The daemon's side of bpf/holds.h: questions come from the kernel, and answers go back."""
 
+import asyncio
 import ctypes
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from ctypes import c_uint64
 
 from ebpf_agent import abi
@@ -18,26 +19,31 @@ class Pleas:
         self._sensor = sensor
         self._ring = sensor.own_ring("pleas")
         self._replies, self._permits = sensor.own_map("replies"), sensor.own_map("permits")
-        self.fd = self._ring.fd
+        self.listeners: dict[int, Callable[[abi.Plea, bytes], None]] = {}  # by kind
 
-    def open(self, instances: list[int]) -> None:
-        """Until now, and after `close` or the daemon's death, the kernel refuses what it'd ask."""
-        for slot in map(self._sensor.agent, instances):
+    async def run(self) -> None:
+        """Unless this runs, the kernel refuses what it would ask, and nothing waits for us."""
+        for slot in map(self._sensor.agent, self._sensor.instances()):
             slot.heard = slot.pleaded  # the last daemon's ring went with it
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._ring.fd, self._hear)
         self._sensor.counters.answerer = self._sensor.daemon
+        try:
+            await asyncio.Event().wait()
+        finally:
+            self._sensor.counters.answerer = 0
+            loop.remove_reader(self._ring.fd)
 
-    def close(self) -> None:
-        self._sensor.counters.answerer = 0
-
-    def read(self) -> Iterator[tuple[abi.Plea, bytes]]:
-        """Each with the record of its operation."""
+    def _hear(self) -> None:
+        """A listener gets each plea with the record of its operation."""
         records, position = self._ring.read(_BATCH_BYTES)
         self._ring.consume(position)
         for record in records:
             plea = abi.Plea.from_buffer_copy(record)
             if plea.root and (root := self._sensor.agent(plea.root)).instance == plea.root:
                 root.heard += 1
-            yield plea, record[_SIZE:]
+            if listener := self.listeners.get(plea.kind):
+                listener(plea, record[_SIZE:])
 
     def reply(self, ticket: int, allowed: bool) -> None:
         self._replies.set(c_uint64(ticket), abi.Reply(_after(_FETCH_SECONDS), allowed))

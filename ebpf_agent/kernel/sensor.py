@@ -3,6 +3,7 @@
 import ctypes
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import c_int, c_uint32
@@ -21,7 +22,7 @@ FORMAT = 2
 _LASTING_MAPS = (
     *("tags", "scripts", "callers", "askers", "agents", "workspaces", "servers"),
     *("policy", "links", "events", "recorded", "counters"),
-    *("watched", "resolvers", "hosts_files", "answers", "questions"),
+    *("watched", "resolvers", "hosts_files", "answers", "questions", "containers"),
 )
 _PACKET_PROGRAMS = ("sent", "received")  # how their names end
 _OPTIONAL = "optional_"
@@ -50,6 +51,8 @@ class Sensor:
         slots = abi.Agent * abi.MAX_AGENTS
         self._agents = slots.from_buffer(self.maps["agents"].memory(ctypes.sizeof(slots)))
         self._members = stack.enter_context(programs.programs.pop("members").attach())
+        self._reserve = programs.programs.pop("reserve")
+        self.set_clock()
 
     def own_map(self, name: str) -> libbpf.Map:
         """A map that goes when the next daemon replaces these programs."""
@@ -122,12 +125,30 @@ class Sensor:
         slot: abi.Agent = self._agents[instance % abi.MAX_AGENTS]
         return slot
 
+    def set_clock(self) -> None:
+        self.counters.boot_time = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+
+    def reserve(self) -> int:
+        """The number of a new instance, whose slot is now taken; 0 if none is free."""
+        self._reserve.run(number := c_uint32())
+        return number.value
+
+    def instances(self) -> set[int]:
+        """The numbers in the slots that are filled in."""
+        words = memoryview(self._agents).cast("B").cast("I")
+        return set(words[:: ctypes.sizeof(abi.Agent) // words.itemsize]) - {0}
+
+    def workspace(self, instance: int) -> str | None:
+        text = self.maps["workspaces"].get(c_uint32(instance), abi.Text)
+        return os.fsdecode(bytes(text.bytes)[: text.length]) if text else None
+
     def set_workspace(self, instance: int, path: str) -> None:
         self.maps["workspaces"].set(c_uint32(instance), _text(os.fsencode(path).rstrip(b"/")))
 
     def free(self, instance: int) -> None:
-        self.agent(instance).instance = 0
         self.maps["workspaces"].discard(c_uint32(instance))
+        if (slot := self.agent(instance)).taken == instance:
+            slot.instance = slot.taken = 0
 
     def tag(self, pidfd: int) -> abi.Tag | None:
         return self.maps["tags"].get(c_int(pidfd), abi.Tag)

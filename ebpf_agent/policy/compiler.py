@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from ebpf_agent import abi
 from ebpf_agent.abi import Action, Automaton, Feature, Op
-from ebpf_agent.policy import addresses, globs, hosts
+from ebpf_agent.errors import InputError
+from ebpf_agent.policy import addresses, globs, hosts, selection
 from ebpf_agent.policy.automaton import MAX_STATES, Pattern, TooComplexError, Trie
 from ebpf_agent.policy.cells import Cells
 from ebpf_agent.policy.model import Policy, Profile, Rule, RuleInfo
@@ -26,6 +27,7 @@ class Compiled(Struct, frozen=True):
     marks: dict[str, int]  # the bit of each
     starts: list[int]
     workspace_rules: int
+    selectors: list[abi.Selector]
     cells: Cells
 
     def write(self, tables: abi.Tables) -> None:
@@ -33,6 +35,8 @@ class Compiled(Struct, frozen=True):
         tables.starts[:] = self.starts
         tables.workspace_rules = self.workspace_rules
         tables.features = Feature.MARKS if self.marks else 0
+        tables.features |= Feature.SELECTORS if self.selectors else 0
+        tables.selectors[: len(self.selectors)] = self.selectors
         tables.rules[: len(self.entries)] = self.entries
         for name, profile in self.profiles.items():
             tables.profiles[self.numbers[name]] = profile
@@ -52,7 +56,7 @@ def compile_policy(
     book = _Rulebook(policy)
     profiles = {name: book.profile(profile) for name, profile in policy.profiles.items()}
     entries = list(_entries(book.rules, marks))
-    tries = [Trie() for _ in range(Automaton.COUNT)]
+    tries = [Trie() for _ in range(Automaton.SELECTOR)]
     cells = Cells()
     try:
         for number, (rule, entry) in enumerate(zip(book.rules, entries, strict=True)):
@@ -73,10 +77,38 @@ def compile_policy(
             f"the patterns are too complex for the limit of {MAX_STATES} automaton states and "
             f"{abi.MAX_CELLS} cells; use fewer patterns, or fewer wildcards after a * or **"
         ) from None
+    starts.append(_add_criteria(cells, policy))
     infos = [rule.info for rule in book.rules]
+    selectors = [_selector(each, numbers) for each in policy.criteria]
     return Compiled(
-        infos, entries, profiles, dict(numbers), dict(marks), starts, workspace_rules, cells
+        infos,
+        entries,
+        profiles,
+        dict(numbers),
+        dict(marks),
+        starts,
+        workspace_rules,
+        selectors,
+        cells,
     )
+
+
+def _add_criteria(cells: Cells, policy: Policy) -> int:
+    try:
+        selection.add_patterns(trie := Trie(), policy.criteria)
+        return cells.add_automaton(trie, pending=False)
+    except TooComplexError:
+        raise InputError(
+            f"{policy.file}: the selectors' patterns are too complex for the limit of {MAX_STATES} "
+            "automaton states; use fewer wildcards after a * or **"
+        ) from None
+
+
+def _selector(criterion: selection.Criterion, numbers: Mapping[str, int]) -> abi.Selector:
+    entry = abi.Selector(role=criterion.role, needs=criterion.needs)
+    if assignment := criterion.assignment:
+        entry.print, entry.profile = assignment.print, numbers[assignment.profile]
+    return entry
 
 
 class _Rulebook:

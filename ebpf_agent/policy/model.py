@@ -11,6 +11,7 @@ from ebpf_agent.policy.decider_schema import Decider
 from ebpf_agent.policy.globs import Glob
 from ebpf_agent.policy.hosts import Endpoint
 from ebpf_agent.policy.identity_schema import RequireSdk, RunBy, Selector, Ungoverned
+from ebpf_agent.policy.selection import Criterion
 
 _NO_FLAGS = RuleFlag(0)
 
@@ -82,6 +83,11 @@ class Policy(Struct, frozen=True):
     links: dict[tuple[int, int], list[bytes]]  # protected names, by device and inode
     selectors: tuple[Selector, ...]
     ungoverned: Ungoverned
+    criteria: tuple[Criterion, ...]  # that the kernel tries at each exec
+
+    @property
+    def has_relay(self) -> bool:
+        return any(getattr(each, "relay", None) for each in self.deciders.values())
 
     @property
     def marks(self) -> list[str]:

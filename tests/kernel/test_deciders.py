@@ -100,7 +100,7 @@ def test_programs_and_connections(daemon, working, tmp):
     govern(daemon, tmp, working, *rules, action="ask")
 
     def dial(port):
-        return attempt(socket.socket(type=socket.SOCK_DGRAM).connect, ("127.0.0.1", port))
+        return attempt(socket.socket(type=socket.SOCK_DGRAM).sendto, b"", ("127.0.0.1", port))
 
     outcomes = daemon.run(lambda: [spawn(tmp / "yes"), spawn(tmp / "no"), dial(7), dial(9)])
     assert outcomes == [0, Refused(errno.EACCES), 0, errno.EACCES]

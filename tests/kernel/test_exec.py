@@ -34,7 +34,7 @@ def test_every_exec_is_recorded_with_arguments_and_no_secret(daemon, tmp):
     first, second = daemon.events(op="exec")
     assert first["args"] == second["args"] and first["cwd"] == str(tmp)
     assert first["args"][:4] == argv[:4] and first["args"][5].endswith("; ls")
-    stored = b"".join(path.read_bytes() for path in daemon.state_dir.iterdir())
+    stored = b"".join(path.read_bytes() for path in daemon.state_dir.rglob("*") if path.is_file())
     assert b"two words" in stored
     assert not any(text.encode() in stored for text in (secret, "hunter2", "env-value"))
 

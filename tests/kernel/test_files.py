@@ -41,6 +41,9 @@ def test_a_denied_read_fails_and_is_recorded_in_full(daemon, tmp):
         "reason": "Not for agents.",
         "policy": policy,
         "count": 1,
+        "owner": ALICE,
+        "profile": "test",
+        "source": f"{daemon.policy_file}:5",
     }
 
 

@@ -63,14 +63,13 @@ class Discovery:
     def configure(self, policy: Policy) -> None:
         """Called at each load, and first before the programs are attached."""
         wanted = policy.ungoverned
-        directory = Path(policy.file or "").parent
-        sources = signatures.load(directory / f for f in wanted.signatures), wanted.llm_endpoints
+        sources = signatures.load(wanted.signatures), wanted.llm_endpoints
         if sources != self._sources:
             self._catalogue = Catalogue(*sources, self._catalogue.numbers if self._sources else {})
             self._trails.install(self._catalogue)
             self._sources = sources
         self._digest = policy.digest
-        self._has_relay = any(getattr(each, "relay", None) for each in policy.deciders.values())
+        self._has_relay = policy.has_relay
         self._ledger.quiet = wanted.action == "inventory"
         self.actions.configure(policy)
 

@@ -1,7 +1,6 @@
 """Reads a policy and fits it to this host. The rest of the package does no I/O."""
 
 import hashlib
-from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,9 +11,8 @@ from ebpf_agent.errors import InputError
 from ebpf_agent.policy import layers, protection, schema
 from ebpf_agent.policy.decider_schema import Decider
 from ebpf_agent.policy.document import MAX_SIZE, Document
-from ebpf_agent.policy.fields import suggest
 from ebpf_agent.policy.hosts import Endpoint
-from ebpf_agent.policy.identity_schema import Selector, Ungoverned
+from ebpf_agent.policy.loader.identities import identities
 from ebpf_agent.policy.loader.links import find_links
 from ebpf_agent.policy.loader.mounts import Mounts
 from ebpf_agent.policy.loader.spellings import Speller, login_homes
@@ -23,7 +21,6 @@ from ebpf_agent.policy.model import Layer, Policy, Protected
 __all__ = ["Policy", "Protected", "load"]
 
 _BUILT_IN = Path(__file__).parent.parent / "builtin.yaml"
-_MAX_MATCHES = 1000
 _MAX_MARKS = MAX_MARKS // 2  # the rest are for those that agents keep from earlier policies
 _DEFAULT_PROTECTED = Protected()
 
@@ -68,28 +65,9 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
         repr((meaning, proxies, source.agents, source.ungoverned)).encode()
     ).hexdigest()[:12]
     links = find_links(rules, speller, mounts)
-    selectors, ungoverned = _identities(source, document, profiles, speller)
+    whose = identities(source, document, profiles, speller)
     file = str(path) if path else None
-    return Policy(file, digest, profiles, spelled, deciders, proxies, links, selectors, ungoverned)
-
-
-def _identities(
-    source: schema.PolicyFile, document: Document, profiles: Collection[str], speller: Speller
-) -> tuple[tuple[Selector, ...], Ungoverned]:
-    named: dict[tuple[str | int, ...], str] = {("ungoverned",): source.ungoverned.profile}
-    named |= {("agents", index): each.profile for index, each in enumerate(source.agents)}
-    for where, name in named.items():
-        if name not in profiles:
-            cause = f"unknown profile {name!r}; {suggest(name, profiles)}"
-            raise document.error(cause, *where, "profile")
-    if len(source.agents) + len(source.ungoverned.ignore) > _MAX_MATCHES:
-        raise document.error(f"over the limit of {_MAX_MATCHES} selectors and ignores", "agents")
-    selectors = (
-        each.model_copy(update={"match": speller.match(each.match, restrictive=True)})
-        for each in source.agents
-    )
-    ignore = tuple(speller.match(each, restrictive=False) for each in source.ungoverned.ignore)
-    return tuple(selectors), source.ungoverned.model_copy(update={"ignore": ignore})
+    return Policy(file, digest, profiles, spelled, deciders, proxies, links, *whose)
 
 
 def _read(path: Path) -> Document:

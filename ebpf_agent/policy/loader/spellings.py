@@ -41,20 +41,20 @@ class Speller:
         restrictive = rule.info.action is not Action.ALLOW
         return replace(
             rule,
-            paths=self._spell(rule.paths, restrictive),
-            programs=self._spell(rule.programs, restrictive and rule.callers is Callers.LISTED),
+            paths=self.spell(rule.paths, restrictive),
+            programs=self.spell(rule.programs, restrictive and rule.callers is Callers.LISTED),
         )
 
     def match(self, match: Match, *, restrictive: bool) -> Match:
         if not match.program:
             return match
-        return match.model_copy(update={"program": self._spell(match.program, restrictive)})
+        return match.model_copy(update={"program": self.spell(match.program, restrictive)})
 
     def real(self, glob: Glob) -> set[Parts]:
         """Return a pattern for each home that it may mean, with no link in its literal prefix."""
         return {self._follow(parts, True)[-1] for parts in self._expand(glob, self._homes)}
 
-    def _spell(self, written: Iterable[Glob], restrictive: bool) -> tuple[Glob, ...]:
+    def spell(self, written: Iterable[Glob], restrictive: bool) -> tuple[Glob, ...]:
         spelled: set[Glob] = set()
         for glob in written:
             if glob.base is Base.WORKSPACE:
