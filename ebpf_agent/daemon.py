@@ -43,6 +43,7 @@ from ebpf_agent.kernel import host, pins, sensor
 from ebpf_agent.kernel.generations import Generations
 from ebpf_agent.kernel.pleas import Pleas
 from ebpf_agent.kernel.resolution import Resolution
+from ebpf_agent.kubernetes import Kubernetes
 from ebpf_agent.policy.compiler import compile_policy
 from ebpf_agent.policy.loader import Policy, Protected, load
 from ebpf_agent.policy.loader.watch import Watch
@@ -145,6 +146,7 @@ class Daemon:
         )
         recorder.before_decoding = self._newcomers.welcome
         pleas.listeners[PleaKind.NEWCOMER] = lambda *_: self._newcomers.welcome()
+        self._kubernetes = Kubernetes(loaded, pleas, registry, self._enroller, recorder, node)
         self._deadlines = Deadlines(registry, self._enroller, self.flush, self._note)
         self._version = version("ebpf-agent")
 
@@ -153,7 +155,7 @@ class Daemon:
         await self._install(policy, new_deciders=False)
         self._pins.replace_links(self._sensor.attach())
         self._registry.strike(self._registry.doomed())
-        self._selectors.configure(policy)
+        self._select(policy)
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         async with asyncio.TaskGroup() as group:
             loop.add_signal_handler(signal.SIGHUP, lambda: group.create_task(self._try_reload()))
@@ -164,6 +166,7 @@ class Daemon:
                 self._sweep_for_ever(),
                 self._follow(),
                 self._holds.run(),
+                self._kubernetes.run(),
             ]
             chores += [self._upkeep.run(), self._discovery.run(), self._assembly.run()]
             services: list[AddService] = [
@@ -196,7 +199,7 @@ class Daemon:
                 changed = policy.digest != self._generations.current.digest
                 await self._install(policy, new_deciders=requested or changed)
                 if requested or changed:
-                    self._selectors.configure(policy)
+                    self._select(policy)
             except Error as error:
                 if str(error) != self._policy_error:
                     log.error("keeping the old policy: %s", error)
@@ -210,6 +213,7 @@ class Daemon:
         generations, registry = self._generations, self._registry
         changed = not generations.by_number or policy.digest != generations.current.digest
         check_spares_daemon(policy)
+        self._kubernetes.check(policy)
         numbers = generations.numbering(policy)
         marks = generations.mark_bits(policy, registry.marks_in_use())
         compiled = await asyncio.to_thread(compile_policy, policy, numbers, marks)
@@ -234,6 +238,11 @@ class Daemon:
         if changed:
             self._approvals.policy_changed()
             self._recorder.note("reload", target=policy.file or "", policy=policy.digest)
+
+    def _select(self, policy: Policy) -> None:
+        """Only once the programs are attached, or a child of what is adopted could slip away."""
+        self._kubernetes.configure(policy)
+        self._selectors.configure(policy)
 
     async def _try_reload(self, *, requested: bool = True) -> None:
         with suppress(Error):  # reload() has said why

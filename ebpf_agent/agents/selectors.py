@@ -37,7 +37,6 @@ class Selectors:
         pleas.listeners[PleaKind.CHANGED] = self._notice_change
 
     def configure(self, policy: Policy) -> None:
-        """Call it once the programs are attached, or a child of what it adopts could slip away."""
         criteria = [each for each in policy.criteria if each.role is not Role.GOVERN]
         self._matcher = Matcher(criteria)
         if any(each.role is Role.SELECT for each in criteria):
