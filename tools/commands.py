@@ -15,7 +15,7 @@ from tools.vm import Guest
 def main() -> int:
     parser = _parser()
     options, extra = parser.parse_known_args()
-    if extra and options.name != "test":
+    if extra and options.name not in ("test", "bench", "stress"):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     # Unwinding is what stops the guest.
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -33,7 +33,7 @@ def main() -> int:
 def _run(options: argparse.Namespace, extra: list[str]) -> int:
     match options.name:
         case "vm":
-            guest = Guest(options.kernel, options.lsm, options.append, options.cpus)
+            guest = Guest(options.kernel, options.lsm, options.append, options.cpus, options.memory)
             command = options.command or ["bash"]
             return guest.run(command, timeout=options.timeout, interactive=sys.stdin.isatty())
         case "test":
@@ -42,6 +42,11 @@ def _run(options: argparse.Namespace, extra: list[str]) -> int:
             return checks.demo(Guest(options.kernel, options.lsm))
         case "bench":
             return benchmark(Guest(options.kernel, options.lsm))
+        case "stress":
+            from tools.benchmark import stress  # type: ignore[attr-defined, unused-ignore]
+
+            status: int = stress(Guest(options.kernel, options.lsm))
+            return status
         case _:
             return 0
 
@@ -56,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("build", help="only set up, and compile what has changed")
     commands.add_parser("demo", parents=[guest], help="govern a real agent in a guest")
     commands.add_parser("bench", parents=[guest], help="measure what the daemon costs")
+    commands.add_parser("stress", parents=[guest], help="check the daemon under heavy load")
 
     test = commands.add_parser(
         "test",
@@ -68,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     vm = commands.add_parser("vm", parents=[guest], help="run a command as root in a guest")
     vm.add_argument("--append", default="", metavar="KERNEL_ARGS")
     vm.add_argument("--cpus", type=int, default=2, metavar="N")
+    vm.add_argument("--memory", default=Guest.memory, metavar="SIZE", help="default: %(default)s")
     vm.add_argument("--timeout", type=float, metavar="SECONDS")
     vm.add_argument("command", nargs="*", metavar="CMD", help="put -- before it; default: bash")
     return parser

@@ -31,6 +31,7 @@ class Guest:
     lsm: bool = True
     append: str = ""
     cpus: int = 2
+    memory: str = "3G"
     count_instructions: bool = False
     """Makes the guest's clock advance by one nanosecond for each instruction."""
     env: Mapping[str, str] = field(default_factory=dict)
@@ -60,7 +61,14 @@ class Guest:
                 "shares": "".join(f"share{n} {path}\n" for n, (path, _) in enumerate(shares)),
                 "command": self._script(command, interactive),
             }
-            qemu = [*QEMU, *self._processor(kernel), "-m", "3G", "-serial", f"file:{console}"]
+            qemu = [
+                *QEMU,
+                *self._processor(kernel),
+                "-m",
+                self.memory,
+                "-serial",
+                f"file:{console}",
+            ]
             qemu += ["-kernel", str(kernel.image), "-initrd", str(kernel.initramfs(scratch, files))]
             qemu += ["-append", self._kernel_arguments(interactive)]
             for number, (_, source) in enumerate(shares):
