@@ -52,6 +52,22 @@ def fetch(version: str) -> Kernel:
     return kernel
 
 
+def fetch_headers(version: str) -> None:
+    """Puts the kernel's headers where its guest looks for them."""
+    kernel = fetch(version)
+    once(kernel.directory / "headers.stamp", kernel.directory, lambda: _unpack_headers(kernel))
+
+
+def _unpack_headers(kernel: Kernel) -> None:
+    say(f"Fetching the headers of Linux {kernel.release}")
+    common = kernel.release.removesuffix("amd64") + "common"
+    for link, name in ("build", kernel.release), ("source", common):
+        apt.unpack(f"linux-headers-{name}", kernel.directory / "headers")
+        place = kernel.modules / kernel.release / link
+        place.unlink(missing_ok=True)
+        place.symlink_to(kernel.directory / f"headers/usr/src/linux-headers-{name}")
+
+
 def _unpack(version: str, kernel: Kernel) -> None:
     say(f"Fetching Linux {version} for the guest")
     shutil.rmtree(kernel.directory, ignore_errors=True)
