@@ -68,6 +68,8 @@ def _all_obstacles(
     event: Event, layers: Sequence[Any], policy: Policy, compiled: Compiled
 ) -> list[tuple[str, RuleInfo]]:
     """Each with the profile through which it binds the agent."""
+    rules = policy.layers[event["profile"]].rules if event.get("profile") in policy.layers else ()
+    event = event | {"marks": [m for r in rules if _is_own(event, r.info) for m in r.when_marked]}
     # The walker trusts any program that a rule excepts, and the kernel may not have.
     for attempt in event, event | {"program": None}:
         found = [
@@ -122,6 +124,7 @@ def _judge(event: Event, profile: str, workspace: str | None, compiled: Compiled
             workspace=workspace,
             invoked=invoked if args[0] else None,
             host=event.get("host"),
+            marks=event["marks"],
         )
     except InputError:
         raise NoExceptionError("No rule can name this target.") from None

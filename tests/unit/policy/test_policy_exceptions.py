@@ -20,6 +20,8 @@ profiles:
       - {id: push, exec: {program: "**/git", args: push}, action: kill}
       - {id: nc, exec: {program: "**/nc"}, action: deny}
       - {id: notes, file: {path: /notes/**}, action: flag}
+      - {id: data, file: {path: /data/**}, action: allow, mark: data}
+      - {id: upload, connect: {port: 873}, when_marked: data, action: deny}
   own:
     extends: team
     without: [no-cron]
@@ -35,7 +37,7 @@ NAMES = ['"}, action: kill}\n- x: #', "it's \\ \x1b[2J\t\x7f\x85\u2028\ufeff ", 
 def judge(loaded, profile, op, target, args=(), host=None):
     op = "lookup" if host == target else op
     invoked = args and f"/bin/{args[0]}"
-    options = {"workspace": "/w", "host": host, "invoked": invoked}
+    options = {"workspace": "/w", "host": host, "invoked": invoked, "marks": loaded.policy.marks}
     return walker.check(loaded.compiled, profile, op, target, args[1:], **options)
 
 
@@ -76,6 +78,7 @@ def paste(text, found):
         ("own", ("exec", "/x/git", ["git", "push", "a"]), ("exec", "/x/git", ["git", "push", "b"])),
         ("own", ("exec", "/x/nc.openbsd", ["nc"]), ("exec", "/y/nc", ["nc"])),
         ("closed", ("connect", "192.0.2.1:443"), ("connect", "192.0.2.1:80")),
+        ("team", ("connect", "192.0.2.1:873"), ("connect", "192.0.2.2:873")),
         ("closed", ("listen", "[::1]:80"), ("listen", "[::]:80")),
         ("closed", ("connect", "/run/docker.sock"), ("connect", "/run/cri-dockerd.sock")),
         ("closed", ("connect", "@name"), ("connect", "@name2")),
