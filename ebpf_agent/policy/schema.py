@@ -1,6 +1,7 @@
 """What a policy file may say."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, ValidationError, model_validator
@@ -152,7 +153,9 @@ class PolicyFile(Section):
 def validate(document: Document) -> PolicyFile:
     """Check a document, and report the first fault in it."""
     try:
-        return PolicyFile.model_validate(document.root)
+        return PolicyFile.model_validate(
+            document.root, context=Path(document.file).absolute().parent
+        )
     except ValidationError as error:
         faults = [_explain(fault) for fault in error.errors(include_input=False)]
     cause, location = min(faults, key=lambda fault: document.line(*fault[1]))

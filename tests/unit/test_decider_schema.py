@@ -5,8 +5,8 @@ import pytest
 
 from ebpf_agent.deciders.pool import decider_files
 from ebpf_agent.errors import InputError
-from ebpf_agent.policy import schema
-from ebpf_agent.policy.decider_schema import HUMAN, Decider, Tls
+from ebpf_agent.policy import loader, schema
+from ebpf_agent.policy.decider_schema import HUMAN, Tls
 from ebpf_agent.policy.document import Document
 
 
@@ -50,11 +50,10 @@ def test_defaults_depend_on_the_kind():
     assert gate.address == "https://example.com/pdp"
 
 
-def test_a_relative_name_needs_a_directory():
-    config = {"kind": "cedar", "policy": "gate.cedar"}
-    assert Decider.model_validate(config, context=Path("/etc/a")).policy == "/etc/a/gate.cedar"
-    with pytest.raises(ValueError, match="absolute path"):
-        Decider.model_validate(config)
+def test_a_relative_name_starts_beside_the_policy(tmp_path):
+    file = tmp_path / "policy.yaml"
+    file.write_text("{version: 1, deciders: {gate: {kind: cedar, policy: gate.cedar}}}")
+    assert loader.load(file).deciders["gate"].policy == str(tmp_path / "gate.cedar")
 
 
 def test_the_files_to_keep_from_agents():
