@@ -134,7 +134,9 @@ class Enroller:
         pinned = [
             each.assignment.profile for each in met if each.assignment and each.needs >> Key.DID & 1
         ]
-        profile = pinned[0] if pinned else self._policy.ungoverned.profile
+        ungoverned = self._policy.ungoverned
+        usual = ungoverned.profile if ungoverned.action == "govern" else "baseline-sdk"
+        profile = pinned[0] if pinned else usual
         instance = self._host(pid, pidfd, registration, profile)
         if len(instance.registrations) >= MAX_REGISTRATIONS:
             raise ForbiddenError(f"one process may register at most {MAX_REGISTRATIONS} agents")

@@ -290,3 +290,6 @@ profiles:
 
   # For agents that nobody registered, which are traced and refused nothing.
   baseline-observe: {mode: observe, extends: baseline}
+
+  # For agents that register through the relay. Their SDK keeps a key for each agent that they run.
+  baseline-sdk: {extends: baseline, without: no-assembly-keys}

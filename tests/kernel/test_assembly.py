@@ -72,7 +72,7 @@ def use(daemon, gateway, action, *targets, **more):
 
 
 def dial(host):
-    return attempt(socket.socket(type=socket.SOCK_DGRAM).connect, (host, 9))
+    return attempt(socket.socket(type=socket.SOCK_DGRAM).sendto, b"", (host, 9))
 
 
 def test_review(daemon, gateway, tmp):
@@ -177,7 +177,8 @@ def test_the_sdk_with_a_parent_and_a_child(daemon, gateway, tmp):
             for agent, process in (parent, lead), (child, helper):
                 assert (agent.identity, agent.team, agent.wrapped) == ("proven", "t", True)
                 assert list(agent.pids) == [process.pid]
-            assert helper.read(secret) == "refused"
+            assert helper.read(secret) == helper.read(make("/root/.ssh/id_rsa")) == "refused"
+            assert lead.read(make("/root/.aasm/identity/its-next-agent.key")) == "content"
             assert daemon.events(agent=child.id, pid=helper.pid, rule="no", verdict="deny")
 
             boss.call(methods.DEREGISTER, boss.credential)

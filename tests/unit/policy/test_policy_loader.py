@@ -47,7 +47,7 @@ def test_equivalent_files_have_one_digest(policy, variant):
 def test_what_is_loaded(policy, tmp_path):
     loaded = policy(CLEAN)
     assert loaded.policy.digest != policy(CLEAN.replace("443]", "444]")).policy.digest
-    assert set(loaded.policy.profiles) == {"baseline", "p"}
+    assert set(loaded.policy.profiles) == {"baseline", "baseline-observe", "baseline-sdk", "p"}
     assert (loaded.policy.deciders["gate"].timeout, loaded.policy.deciders["gate"].cache) == (
         0.5,
         0,
@@ -95,9 +95,8 @@ def test_what_is_loaded(policy, tmp_path):
         ("500ms", "0s", 12, "greater than 0"),
         (":9443", "", 12, "HOST:PORT"),
         ("deciders:", "---\ndeciders:", 12, "one YAML document"),
-        ("action: deny", "action: deny\n        mark: a", 11, "not supported"),
+        ("action: deny", "action: deny\n        mark: a", 11, "sets no mark"),
         ("port: [80]", "host: example.com:80", 9, "holds a port"),
-        ("    rules", "    run_by: {}\n    rules", 4, "not supported"),
     ],
 )
 def test_faults_are_named_with_their_line(policy, old, new, line, cause):
