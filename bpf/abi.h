@@ -179,6 +179,8 @@ struct selector {
 
 struct tables {
 	u32 generation; /* never 0; changes with every load */
+	u32 era;	/* the generation since which answers hold; a new mount does not end one */
+	u32 pad;
 	u32 starts[AUTOMATON_COUNT];
 	u32 workspace_rules; /* a list of every rule in AUTOMATON_WORKSPACE, or 0 */
 	u32 features;

@@ -61,7 +61,7 @@ GLOBAL int fingerprint_question(struct scratch *s)
 	const struct event *e = &s->event;
 	struct judging judging = {s};
 
-	s->print = mix(mix(host.seed, (u64)e->generation << 32 | e->instance), s->marks);
+	s->print = mix(mix(host.seed, (u64)s->era << 32 | e->instance), s->marks);
 	s->print = mix(mix(s->print, e->uid), e->args_length << 8 | e->op);
 	s->print = mix(s->print, e->target_length << 16 | e->program_length);
 	s->print = mix(s->print, text_length(e) << 1 | !(e->flags & EVENT_TRUNCATED));

@@ -74,6 +74,7 @@ INLINE void describe_target(struct scratch *s, const struct tables *t)
 	e->time = bpf_ktime_get_boot_ns();
 	e->instance = s->instance;
 	e->generation = t->generation;
+	s->era = t->era;
 	e->op = s->op;
 	e->target_length = append(s, e->args_length, &s->target);
 	e->program_length = e->cwd_length = 0;

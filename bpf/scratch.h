@@ -147,6 +147,7 @@ struct scratch {
 	u64 marks, observed_marks;
 	u64 layer_marks; /* those that s->profile sees */
 	u32 instance, root;
+	u32 era;
 	u32 stage;
 	u32 unholdable;
 	u32 irrevocable; /* it can no longer fail, so a refusal is a kill */

@@ -202,6 +202,8 @@ class Selector(Structure):
 class Tables(Structure):
     _fields_ = (
         ("generation", c_uint32),
+        ("era", c_uint32),
+        ("pad", c_uint32),
         ("starts", c_uint32 * Automaton.COUNT),
         ("workspace_rules", c_uint32),
         ("features", c_uint32),

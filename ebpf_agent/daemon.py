@@ -224,9 +224,10 @@ class Daemon:
             await self._assembly.configure(policy.deciders)
             self._sweep()
             in_use = {b.profile for each in registry.instances.values() for b in each.bindings}
-            generations.install(policy, compiled, in_use)
+            generations.install(policy, compiled, in_use, keep_answers=not new_deciders)
             undo.pop_all()
-        self._holds.release_all()
+        if generations.current.era == generations.current.number:
+            self._holds.release_all()
         if deciders:
             self._panel.seat(deciders)
         self._enroller.configure(policy)
@@ -279,10 +280,15 @@ class Daemon:
 
     def enrol(self, caller: Caller, request: Enrolment) -> AgentInfo:
         self._newcomers.welcome()
-        return self.controls.info(self._enroller.enrol(caller, request), [caller.pid])
+        return self._policed(self._enroller.enrol(caller, request))
 
     def register(self, caller: Caller, pid: int, request: Enrolment) -> AgentInfo:
-        return self.controls.info(self._enroller.register(caller, pid, request), [pid])
+        return self._policed(self._enroller.register(caller, pid, request))
+
+    def _policed(self, instance: Instance) -> AgentInfo:
+        """`ungoverned` has its say over a claimant before that hears from us."""
+        self._discovery.actions.police(instance)
+        return self.controls.info(self._registry.instances[instance.number], [instance.pid])
 
     def _announce(self, step: str, instance: Instance) -> None:
         self.controls.admit([instance])

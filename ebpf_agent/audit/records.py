@@ -103,10 +103,10 @@ class Decoder:
                 attribute(event, instance)
             yield Record(event, instance, birth, verdict.action, verdict.info, verdict.on_wire)
 
-    def decode_question(self, record: bytes, generation: int) -> Record | None:
-        """An operation that has no verdict yet, unless it is of another generation."""
+    def decode_question(self, record: bytes, era: int) -> Record | None:
+        """An operation that has no verdict yet, unless it is of an earlier era."""
         header = abi.Event.from_buffer_copy(record)
-        if header.generation != generation:
+        if header.generation < era:
             return None
         header.rule, header.action = abi.NO_RULE, Action.REVIEW  # as which it is described
         return next(self.decode([bytes(header) + record[_ARGS_AT:]], 0))

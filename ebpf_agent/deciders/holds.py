@@ -97,7 +97,7 @@ class Holds:
 
     def _open(self, plea: Plea, raw: bytes) -> None:
         generation = self._generations.current
-        record = self._decoder.decode_question(raw, generation.number)
+        record = self._decoder.decode_question(raw, generation.era)
         if not record or not record.instance:
             return  # it is about to ask again under the new policy, or its agent has gone
         rules = [generation.rules[number] for number in plea.asks.rules[: plea.asks.count]]

@@ -5,7 +5,7 @@ from itertools import count
 
 import msgspec
 
-from ebpf_agent.abi import MAX_MARKS
+from ebpf_agent.abi import MAX_MARKS, Tables
 from ebpf_agent.errors import Error, InputError
 from ebpf_agent.kernel.pins import Notes
 from ebpf_agent.kernel.sensor import Sensor
@@ -21,6 +21,7 @@ class Generation(msgspec.Struct, frozen=True):
     rules: list[RuleInfo]
     marks: dict[str, int]  # likewise a mark keeps its bit, while an agent may have it
     assignments: tuple[Assignment, ...] = ()  # of its selectors, in their order
+    era: int = 0  # the generation since which answers hold
 
     def mark_names(self, bits: int) -> list[str]:
         return sorted(name for name, bit in self.marks.items() if bits & bit)
@@ -62,7 +63,9 @@ class Generations:
             )
         return bits | dict(zip(new, free, strict=False))
 
-    def install(self, policy: Policy, compiled: Compiled, in_use: Collection[str]) -> None:
+    def install(
+        self, policy: Policy, compiled: Compiled, in_use: Collection[str], *, keep_answers: bool
+    ) -> None:
         if missing := sorted(set(in_use) - policy.profiles.keys()):
             raise InputError(
                 f"{policy.file or 'the built-in policy'}: running agents use the profile "
@@ -70,12 +73,24 @@ class Generations:
             )
         number = max(self.by_number, default=0) + 1
         assignments = tuple(each.assignment for each in policy.criteria if each.assignment)
+        era = self.current.era if keep_answers and compiled.rules == self.current.rules else number
         generation = Generation(
-            number, policy.digest, compiled.numbers, compiled.rules, compiled.marks, assignments
+            number,
+            policy.digest,
+            compiled.numbers,
+            compiled.rules,
+            compiled.marks,
+            assignments,
+            era,
         )
+
+        def fill(tables: Tables) -> None:
+            compiled.write(tables)
+            tables.era = era
+
         self._notes.write(f"policy-{number}", generation)
         try:
-            self._sensor.install(number, compiled.write, policy.links)
+            self._sensor.install(number, fill, policy.links)
         except OSError as error:
             self._notes.remove(f"policy-{number}")
             raise Error(f"the kernel would not take the policy: {error.strerror}") from error

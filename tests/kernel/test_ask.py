@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 from ebpf_agent.api.enrol_client import enrol
+from ebpf_agent.kernel import pins
 from tests.kernel import linux
 from tests.kernel.decider import ask
 from tests.kernel.harness import PATIENCE, Refused, attempt, make, read, spawn, until, write
@@ -318,6 +319,23 @@ def test_a_reload_judges_what_waits_by_the_new_policy(daemon, decider, tmp):
         until(lambda: parked(agent.pid))
         daemon.rules({"file": {"path": held}, "action": "deny"})
         assert agent.result() == EACCES
+
+
+def test_a_new_mount_does_not_ask_again(daemon, decider, tmp):
+    held = make(tmp / "held")
+    ask(daemon, decider, {"file": {"path": held}})
+    generations = lambda: sorted((pins.DIRECTORY / "notes").glob("policy-*"))  # noqa: E731
+    with daemon.agent(lambda: read(held)) as agent:
+        agent.start_step()
+        asked, before = decider.next(), generations()
+        until(lambda: parked(agent.pid))
+        linux.mount("tmpfs", tmp / "new", "tmpfs")
+        until(lambda: before[-1] not in generations())
+        assert parked(agent.pid)
+        asked.say(True)
+        assert agent.result() == 0
+    assert len(decider.seen) == 1
+    linux.call("umount2", tmp / "new", 0)
 
 
 def test_every_layer_has_its_say(daemon, decider, tmp):

@@ -279,7 +279,7 @@ def test_govern_binds_a_claimant_too(watcher, tmp):
     profiles = {"strict": {"rules": [{"id": "shut", **deny_file(secret)}]}}
     watcher.configure(profiles, action="govern", profile="strict")
     with watcher.daemon.agent(lambda: read(secret), profile="baseline", uid=ALICE) as claimant:
-        assert watcher.agents()["tester@alice"].profiles == ["baseline", "strict"]
+        assert claimant.record["profiles"] == ["baseline", "strict"]
         assert claimant.step() == errno.EACCES
 
 

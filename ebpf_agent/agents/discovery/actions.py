@@ -46,10 +46,6 @@ class Actions:
                     if not self._ignores_process(pid):
                         self._adopt(pid, pidfd, finding)
 
-    @property
-    def are_strict(self) -> bool:
-        return self._wanted.action in ("govern", "kill")
-
     def ignores(self, chain: list[Sighting]) -> bool:
         ignored = self._wanted.ignore
         return any(matches(match, seen.workload()) for match in ignored for seen in chain)
@@ -129,7 +125,8 @@ class Actions:
             self._ledger.follow(instance)
         elif instance.identity != "claimed":
             return
-        if instance.admitted or not self.are_strict or self._ignores_process(instance.pid):
+        strict = self._wanted.action in ("govern", "kill")
+        if instance.admitted or not strict or self._ignores_process(instance.pid):
             return
         if self._wanted.action == "govern":
             self._enroller.bind(instance, self._wanted.profile)

@@ -34,7 +34,6 @@ from ebpf_agent.policy.model import Policy
 _SURVEY_PATIENCE = 3  # seconds for which the API waits, so that its first answer is complete
 _GRACE = 30 * 10**9  # nanoseconds that an SDK has to register through the relay
 _ROUND = 1  # seconds between looks for findings that have ended
-_STRICT_ROUND = 0.1  # and for new claimants, where the policy has a say over them
 
 
 class Discovery:
@@ -115,14 +114,9 @@ class Discovery:
             await asyncio.sleep(HEARTBEAT_INTERVAL)
 
     async def _watch(self) -> None:
-        due = 0.0
         while True:
-            await asyncio.sleep(_STRICT_ROUND if self.actions.are_strict else _ROUND)
-            if time.monotonic() < due:
-                self._take_sightings()
-            else:
-                self.flush()
-                due = time.monotonic() + _ROUND
+            await asyncio.sleep(_ROUND)
+            self.flush()
 
     async def _survey(self) -> None:
         pool = futures.ThreadPoolExecutor(1)
