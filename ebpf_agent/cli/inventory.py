@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
 
 import click
-import msgspec
 
-from ebpf_agent.agents.discovery import findings
-from ebpf_agent.agents.discovery.findings import Finding, Heartbeat
-from ebpf_agent.agents.discovery.fleet import Fleet
 from ebpf_agent.cli.options import json_option, moment
 from ebpf_agent.cli.output import print_json, print_lines, print_table
 from ebpf_agent.durations import parse_duration
 from ebpf_agent.errors import InputError
+
+if TYPE_CHECKING:  # --help has no use for msgspec
+    from ebpf_agent.agents.discovery.findings import Finding, Heartbeat
+    from ebpf_agent.agents.discovery.fleet import Fleet
 
 _HEADINGS = ("NODE", "AGENT", "STATE", "USER", "WORKLOAD", "FIRST SEEN", "LAST SEEN", "EVIDENCE")
 _LONGEST = timedelta.max.days * 86400
@@ -29,7 +30,7 @@ _LONGEST = timedelta.max.days * 86400
 @click.option(
     "--silent-after",
     type=parse_duration,
-    default=f"{3 * findings.HEARTBEAT_INTERVAL // 60}m",
+    default="15m",  # three heartbeats
     show_default=True,
     metavar="DURATION",
     help="With --from, name the nodes whose last heartbeat is older.",
@@ -48,9 +49,18 @@ def inventory(
 
     A TIME is a duration ago, like 10m, or an ISO 8601 time, which is local unless it names a zone.
     """
+    import msgspec
+
+    from ebpf_agent.agents.discovery import findings
+    from ebpf_agent.agents.discovery.fleet import Fleet
+
     if merging != bool(files):
         raise click.UsageError("give --from and one or more files, or neither")
-    fleet = _merge(files) if merging else _ask_daemon(since or 0)
+    fleet = Fleet()
+    if merging:
+        _merge(fleet, files)
+    else:
+        _ask_daemon(fleet, since or 0)
     found = fleet.findings(findings.moment(since or 0))
     beats = fleet.heartbeats(datetime.now(UTC), timedelta(seconds=min(silent_after, _LONGEST)))
     if as_json:
@@ -63,18 +73,15 @@ def inventory(
         print_lines(["", *_silence(beats)])
 
 
-def _ask_daemon(since: int) -> Fleet:
+def _ask_daemon(fleet: "Fleet", since: int) -> None:
     from ebpf_agent.api.client import connect
     from ebpf_agent.api.inventory_client import export
 
-    fleet = Fleet()
     with connect() as daemon:
         fleet.read("the daemon's answer", map(bytes.decode, export(daemon, since)))
-    return fleet
 
 
-def _merge(files: Sequence[str]) -> Fleet:
-    fleet = Fleet()
+def _merge(fleet: "Fleet", files: Sequence[str]) -> None:
     for name in files:
         try:
             with click.open_file(name, encoding="utf-8-sig") as file:
@@ -82,10 +89,9 @@ def _merge(files: Sequence[str]) -> Fleet:
                     click.echo(f"ebpf-agent: {name!r} has no heartbeat and no finding", err=True)
         except UnicodeDecodeError:
             raise InputError(f"{name}: not UTF-8 text") from None
-    return fleet
 
 
-def _row(finding: Finding, *, silent: bool) -> tuple[str, ...]:
+def _row(finding: "Finding", *, silent: bool) -> tuple[str, ...]:
     runs = f" ({finding.runs} runs)" if finding.runs > 1 else ""
     return (
         finding.node,
@@ -99,7 +105,7 @@ def _row(finding: Finding, *, silent: bool) -> tuple[str, ...]:
     )
 
 
-def _silence(beats: Sequence[Heartbeat]) -> list[str]:
+def _silence(beats: Sequence["Heartbeat"]) -> list[str]:
     silent = [beat for beat in beats if beat.silent]
     lines = [f"Silent: {beat.node}, last heard at {_time(beat.time)}" for beat in silent]
     return [f"Nodes reporting: {len(beats) - len(silent)} of {len(beats)}", *lines]

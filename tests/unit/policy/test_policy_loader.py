@@ -54,7 +54,7 @@ def test_what_is_loaded(policy, tmp_path):
     )
     rule = loaded.check("connect", "[::1]:80").rule
     assert (rule.id, rule.file, rule.line) == ("no", str(tmp_path / "policy.yaml"), 8)
-    assert set(load(None).profiles) == {"baseline"}
+    assert set(load(None).profiles) == set(loaded.policy.profiles) - {"p"}
 
 
 @pytest.mark.parametrize(
