@@ -73,7 +73,8 @@ class Generations:
             )
         number = max(self.by_number, default=0) + 1
         assignments = tuple(each.assignment for each in policy.criteria if each.assignment)
-        era = self.current.era if keep_answers and compiled.rules == self.current.rules else number
+        same = keep_answers and self.by_number and compiled.rules == self.current.rules
+        era = self.current.era if same else number
         generation = Generation(
             number,
             policy.digest,
