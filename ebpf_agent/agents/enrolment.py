@@ -14,6 +14,7 @@ from ebpf_agent.abi import Key
 from ebpf_agent.agents import adoption, processes
 from ebpf_agent.agents.adoption import GONE
 from ebpf_agent.agents.instance import Binding, Instance, Origin, Registration, derive, renamed
+from ebpf_agent.agents.places import Place
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.agents.workloads import Workload
 from ebpf_agent.api.backend import Caller, Enrolment
@@ -35,6 +36,11 @@ class Enroller:
     def __init__(self, registry: Registry, generations: Generations, announce: Announce) -> None:
         """`announce` is told of each `start`, `bind` and `register`."""
         self._registry, self._generations, self._announce = registry, generations, announce
+        # In a cluster this adds what is known of the pod, with the help of a pid unless that is 0.
+        self.complete: Callable[[Place, int], Place] = lambda place, _: place
+
+    def locate(self, workload: Workload, pid: int) -> Place | None:
+        return (place := Place.of(workload.cgroup)) and self.complete(place, pid)
 
     def configure(self, policy: Policy) -> None:
         self._policy = policy
@@ -97,13 +103,28 @@ class Enroller:
             team = None if current and current.team else first.team
             fields = {"identity": "assigned", "team": team, "selector": first.print}
             current = self.adopt(pid, pidfd, first.id, first.profile, **fields)
-        elif current.state == "ungoverned" and not current.ancestors:
-            self._rename(current, first.id)
+        return self.extend(current, wanted)
+
+    def extend(self, instance: Instance, assignments: Sequence[Assignment]) -> Instance:
+        """Puts an instance under selectors. The first names it, if only discovery has so far."""
+        if instance.state == "ungoverned" and not instance.ancestors:
+            first = assignments[0]
+            self._rename(instance, first.id)
             vouched = {"identity": "assigned", "state": "registered", "admitted": True, "owner": 0}
-            current = self.amend(current, profile=first.profile, team=first.team, **vouched)
-        for each in wanted:
-            current = self.bind(current, each.profile, each.print)
-        return current
+            instance = self.amend(instance, profile=first.profile, team=first.team, **vouched)
+        for each in assignments:
+            if all(binding.selector != each.print for binding in instance.bindings):
+                instance = self.bind(instance, each.profile, each.print)
+        return instance
+
+    def enclose(self, pid: int, pidfd: int, first: Assignment) -> Instance:
+        """A new instance for a process's whole container. Nothing is tagged yet, since a process
+        that waits at its exec goes on as soon as it is, and must find every layer there."""
+        request = Enrolment(first.id, first.profile, first.team)
+        fields = {"identity": "assigned", "adopted": True, "selector": first.print}
+        instance = self._create(Workload.of(pid).uid, pid, pidfd, request, None, **fields)
+        self._announce("start", instance)
+        return instance
 
     def amend(self, instance: Instance, **fields: Any) -> Instance:
         """Changes what is known of an instance, such as `evidence` or `wrapped`."""
@@ -196,7 +217,20 @@ class Enroller:
         parent: Instance | None = None,
         **fields: Any,
     ) -> Instance:
-        registry = self._registry
+        instance = self._create(uid, pid, pidfd, request, parent, **fields)
+        self._registry.tag(pidfd, instance)
+        return instance
+
+    def _create(
+        self,
+        uid: int,
+        pid: int,
+        pidfd: int,
+        request: Enrolment,
+        parent: Instance | None = None,
+        **fields: Any,
+    ) -> Instance:
+        registry, workload = self._registry, Workload.of(pid)
         self._check_profile(request.profile)
         parent = parent or registry.instance_of(pidfd)
         self.check_quota(uid, parent)
@@ -213,7 +247,8 @@ class Enroller:
                 workspace=workspace and os.path.normpath(workspace),
                 now=time.time_ns(),
                 pid=pid,
-                workload=Workload.of(pid).name,
+                workload=workload.name,
+                place=self.locate(workload, pid),
                 selector=fields.pop("selector", 0),
             )
             if processes.has_exited(pidfd):  # then what /proc said may be of another process
@@ -225,7 +260,6 @@ class Enroller:
                 fields["admitted"] = True
             instance = replace(instance, **fields)
             registry.add(instance, self._generations.current.profiles)
-        registry.tag(pidfd, instance)
         return instance
 
     def _take_tree(self, instance: Instance) -> Instance:

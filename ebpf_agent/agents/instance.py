@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from ebpf_agent import abi
+from ebpf_agent.agents.places import Place, shown
 from ebpf_agent.api.backend import AgentInfo, Enrolment
 from ebpf_agent.errors import ForbiddenError, InputError
 
@@ -36,6 +37,7 @@ class Origin(NamedTuple):
     now: int
     pid: int
     workload: str | None
+    place: Place | None = None
     selector: int = 0
 
 
@@ -76,6 +78,8 @@ class Instance(msgspec.Struct, frozen=True):
     overdue: bool = False  # `require_sdk` has caught it
     adopted: bool = False  # by the daemon, with nobody asking
     admitted: bool = False  # its name is vouched for, so `ungoverned` has no say over it
+    place: Place | None = None
+    is_container: bool = False  # whatever enters its container joins it
 
     @property
     def id(self) -> str:
@@ -109,6 +113,8 @@ class Instance(msgspec.Struct, frozen=True):
             name=self.registrations[0].name if self.registrations else None,
             registrations=[msgspec.json.encode(each).decode() for each in self.registrations],
             workload=self.workload,
+            node=self.place.node if self.place else None,
+            **shown(self.place),
         )
 
 
@@ -141,6 +147,7 @@ def derive(
         numbers=(origin.number,),
         bindings=(own,),
         workload=origin.workload,
+        place=origin.place,
         pid=origin.pid,
         admitted=parent.admitted if parent else identity == "assigned",
     )

@@ -63,9 +63,10 @@ class Newcomers:
         inherited = slot.binding_count - birth.bindings
         prints = [each.selector for each in slot.bindings[inherited : slot.binding_count]]
         assignments = {each.print: each for each in self._generations.assignments(prints)}
-        first, workload = next(iter(assignments.values())), None
+        first, workload, place = next(iter(assignments.values())), None, None
         with suppress(OSError):  # it may be long gone
-            workload = Workload.of(birth.pid).name
+            found = Workload.of(birth.pid)
+            workload, place = found.name, self._enroller.locate(found, birth.pid)
             self._registry.hold_view(birth.pid)
         origin = Origin(
             number=number,
@@ -77,6 +78,7 @@ class Newcomers:
             now=self._sensor.counters.boot_time + birth.time,
             pid=birth.pid,
             workload=workload,
+            place=place or (parent.place if parent else None),
         )
         request = Enrolment(first.id, first.profile, None if parent and parent.team else first.team)
         # The kernel's bindings stand as they are, since it is already judging by them.

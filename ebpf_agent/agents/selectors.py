@@ -4,17 +4,16 @@ import asyncio
 import logging
 import os
 from contextlib import suppress
-from pathlib import Path
 
 from ebpf_agent.abi import Plea, PleaKind, Role
 from ebpf_agent.agents import processes
 from ebpf_agent.agents.enrolment import Enroller
 from ebpf_agent.agents.registry import Registry
-from ebpf_agent.agents.workloads import Workload
+from ebpf_agent.agents.workloads import Workload, is_runtime
 from ebpf_agent.errors import Error, InputError
 from ebpf_agent.kernel.pleas import Pleas
 from ebpf_agent.policy.model import Policy
-from ebpf_agent.policy.selection import Matcher, assignments
+from ebpf_agent.policy.selection import SPARING, Matcher, assignments
 
 _SETTLING = 0.5  # seconds; a process that changes its user or cgroup is mostly about to exec
 
@@ -54,15 +53,9 @@ class Selectors:
             # An InputError spares the daemon's ancestors.
             with suppress(ProcessLookupError, InputError), processes.held(pid) as pidfd:
                 met = self._matcher.matching(Workload.of(pid).facts)
-                on_host = not self._registry.is_tagged(pidfd) and has_hosts_root(pid)
+                may_be_spared = any(each.role in SPARING for each in met)
+                on_host = may_be_spared and not self._registry.is_tagged(pidfd) and is_runtime(pid)
                 if wanted := assignments(met, on_host=on_host):
                     self._enroller.assign(pid, pidfd, wanted)
         except (Error, OSError) as error:
             log.warning("can't apply the selectors to process %d: %s", pid, error)
-
-
-def has_hosts_root(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/root").samefile("/proc/1/root")
-    except FileNotFoundError:
-        raise ProcessLookupError from None

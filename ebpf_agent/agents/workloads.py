@@ -8,11 +8,12 @@ from typing import NamedTuple, Self
 
 from ebpf_agent.abi import Key, Role
 from ebpf_agent.agents import cgroups
+from ebpf_agent.agents.places import Place
 from ebpf_agent.policy.identity_schema import Match
 from ebpf_agent.policy.selection import Facts, Matcher, criterion
 
 _UNIT = re.compile(r"(?:/[^/]+\.slice)*/([^/]+\.(?:service|scope))(?=/|$)")
-_CONTAINER = re.compile(r"[0-9a-f]{64}")
+_FORKED_ONLY = 0x40  # PF_FORKNOEXEC
 _COMM = 15  # bytes of its program's name that a process is called by
 
 
@@ -40,8 +41,8 @@ class Workload(NamedTuple):
     @property
     def name(self) -> str | None:
         """Its container, or else its unit, or else its cgroup."""
-        if containers := _CONTAINER.findall(self.cgroup):
-            return f"container {containers[-1][:12]}"
+        if place := Place.of(self.cgroup):
+            return f"container {place.container_id[:12]}"
         return self.unit or (self.cgroup if self.cgroup.strip("/") else None)
 
     @property
@@ -61,6 +62,26 @@ def matches(match: Match, workload: Workload) -> bool:
 @lru_cache(maxsize=1024)
 def _matcher(match: Match) -> Matcher:
     return Matcher([criterion(Role.IGNORE, match)])
+
+
+def is_runtime(pid: int) -> bool:
+    """Whether a process in a container's cgroup is still setting that container up."""
+    directory = Path(f"/proc/{pid}")
+    try:
+        if (directory / "root").samefile("/proc/1/root"):
+            return True
+        # It has changed its root, but is only a fork of a program from outside.
+        _, parent, _, _, _, _, flags, *_ = (
+            (directory / "stat").read_bytes().rpartition(b")")[2].split()
+        )
+        above = Place.of(cgroups.path_of(Path(f"/proc/{int(parent)}")))
+        if not int(flags) & _FORKED_ONLY or above == Place.of(cgroups.path_of(directory)):
+            return False
+        program = directory / "exe"
+        inside = Path(f"{directory}/root{program.readlink()}")
+        return not (inside.exists() and inside.samefile(program))
+    except FileNotFoundError:
+        raise ProcessLookupError from None
 
 
 def _script(directory: Path) -> str:

@@ -62,6 +62,13 @@ class AgentInfo:
     name: str | None = None  # The name that goes with a DID.
     registrations: Sequence[str] = ()  # With Agent Assembly, as JSON objects.
     workload: str | None = None  # Its unit, container or cgroup.
+    container_id: str | None = None
+    # In a pod:
+    node: str | None = None
+    namespace: str | None = None
+    pod: str | None = None
+    container: str | None = None
+    image: str | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from typing import Annotated
 
 import msgspec
 
+from ebpf_agent.agents.places import Place
+
 
 class Event(msgspec.Struct, kw_only=True, gc=False):
     """Names come from `os.fsdecode`, so any string may hold lone surrogates."""
@@ -41,6 +43,7 @@ class Event(msgspec.Struct, kw_only=True, gc=False):
     more: dict[str, object] | None = None  # further keys of the JSON, for the rarer records
     owner: int | None = None  # the user who started the instance
     ancestors: tuple[str, ...] = ()  # the instances above this one, which its events count toward
+    place: Place | None = None
 
 
 class _Line(msgspec.Struct, omit_defaults=True, gc=False):
@@ -74,6 +77,11 @@ class _Line(msgspec.Struct, omit_defaults=True, gc=False):
     source: str | None = None
     owner: int | None = None
     ancestors: tuple[str, ...] | None = None
+    container_id: str | None = None
+    namespace: str | None = None
+    pod: str | None = None
+    container: str | None = None
+    image: str | None = None
 
 
 class Facts(msgspec.Struct, gc=False):
@@ -147,6 +155,9 @@ def to_lines(events: Iterable[Event]) -> list[bytes]:
             event.owner,
             event.ancestors or None,
         )
+        if place := event.place:
+            line.container_id, line.namespace = place.container_id, place.namespace
+            line.pod, line.container, line.image = place.pod, place.container, place.image
         fields = _with_more(line, event.more) if event.more else line
         try:
             lines.append(_encode(fields))

@@ -159,6 +159,7 @@ def attribute(event: Event, instance: Instance) -> None:
     event.ancestors = instance.ancestors
     event.team = instance.team
     event.owner = instance.owner
+    event.place = instance.place
 
 
 def _fold(records: Sequence[bytes]) -> Iterable[tuple[bytes, int]]:

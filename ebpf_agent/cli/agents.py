@@ -126,6 +126,11 @@ def _state(agent: AgentInfo) -> str:
 
 
 def _notes(agent: AgentInfo) -> Iterator[str]:
+    if agent.pod:
+        container = f", container {agent.container} ({agent.image})" if agent.container else ""
+        yield f"runs on {agent.node} in pod {agent.namespace}/{agent.pod}{container}"
+    elif agent.container_id:
+        yield f"runs in container {agent.container_id[:12]}"
     yield from agent.evidence
     for each in map(json.loads, agent.registrations):
         details = "".join(

@@ -98,7 +98,7 @@ def _row(finding: "Finding", *, silent: bool) -> tuple[str, ...]:
         finding.id,
         finding.state + runs,
         finding.user,
-        finding.workload or "-",
+        f"pod {finding.namespace}/{finding.pod}" if finding.pod else finding.workload or "-",
         _time(finding.first_seen),
         _time(finding.last_seen) + (" (running)" if finding.running and not silent else ""),
         "; ".join(finding.evidence),

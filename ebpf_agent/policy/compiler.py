@@ -28,6 +28,7 @@ class Compiled(Struct, frozen=True):
     starts: list[int]
     workspace_rules: int
     selectors: list[abi.Selector]
+    selects_pods: bool
     cells: Cells
 
     def write(self, tables: abi.Tables) -> None:
@@ -36,6 +37,7 @@ class Compiled(Struct, frozen=True):
         tables.workspace_rules = self.workspace_rules
         tables.features = Feature.MARKS if self.marks else 0
         tables.features |= Feature.SELECTORS if self.selectors else 0
+        tables.features |= Feature.PODS if self.selects_pods else 0
         tables.selectors[: len(self.selectors)] = self.selectors
         tables.rules[: len(self.entries)] = self.entries
         for name, profile in self.profiles.items():
@@ -89,6 +91,7 @@ def compile_policy(
         starts,
         workspace_rules,
         selectors,
+        bool(policy.pod_selectors),
         cells,
     )
 

@@ -21,8 +21,6 @@ T = TypeVar("T")
 # To an editor, that is. The loader reads each as text.
 Scalar = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]
 
-LATER = "is not supported by this version of ebpf-agent"
-
 
 class KeyFaultError(ValueError):
     """A fault of a mapping that is best shown at one of its keys."""
@@ -89,7 +87,6 @@ Text = Annotated[str, scalar(str)]
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    later: ClassVar[tuple[str, ...]] = ()  # keys that the design has and the code does not
     may_be_blank: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
@@ -97,10 +94,8 @@ class Section(BaseModel):
     def _check_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return {} if data is None else data
-        fields = cls.model_fields
+        fields = [field.alias or name for name, field in cls.model_fields.items()]
         for key, value in data.items():
-            if key in cls.later:
-                raise KeyFaultError(key, f"{key!r} {LATER}")
             if key not in fields:
                 raise KeyFaultError(key, f"unknown key {key!r}; {suggest(key, fields)}")
             # Dropping a condition that was left blank would widen its rule.

@@ -20,6 +20,7 @@ from ebpf_agent.policy.fields import (
 )
 
 _REGISTRATION_KEYS = frozenset(("did", "name", "team"))
+_POD_KEYS = frozenset(("namespace", "service_account", "pod_labels", "container", "image"))
 
 
 def _words(*words: str) -> dict[str, str]:
@@ -69,8 +70,6 @@ TextGlob = Annotated[str, scalar(globs.check_text)]
 class Match(Section):
     """Every key that is given must match, by any of its values."""
 
-    later = ("image", "container", "namespace", "service_account", "pod_labels")
-
     program: Some[Program] = ()
     user: Some[User] = ()
     unit: Some[Annotated[str, scalar(_unit)]] = ()
@@ -79,6 +78,16 @@ class Match(Section):
     did: Some[Annotated[str, scalar(_did)]] = ()
     name: Some[TextGlob] = ()
     team: Some[TextGlob] = ()
+    # Of a container in a Kubernetes pod.
+    namespace: Some[TextGlob] = ()
+    service_account: Some[TextGlob] = ()
+    pod_labels: dict[str, Some[TextGlob]] | None = None
+    container: Some[TextGlob] = ()
+    image: Some[TextGlob] = ()
+
+    @property
+    def needs_pod(self) -> bool:
+        return not _POD_KEYS.isdisjoint(self.model_fields_set)
 
     @property
     def needs_registration(self) -> bool:
@@ -89,6 +98,28 @@ class Match(Section):
         if not self.model_fields_set:
             keys = ", ".join(type(self).model_fields)
             raise ValueError(f"an empty match would take in every process; give one of {keys}")
+        if self.pod_labels == {}:
+            raise KeyFaultError("pod_labels", "no labels would take in every pod; give one")
+        if self.needs_pod and (others := sorted(self.model_fields_set - _POD_KEYS)):
+            raise KeyFaultError(
+                others[0],
+                f"{others[0]!r} can't go with a pod's keys, which take in whole containers; "
+                "give it a selector of its own",
+            )
+        return self
+
+
+class Sidecar(Section):
+    """Containers to leave out. Labels are no key, or a pod's author could opt out with one."""
+
+    namespace: Some[TextGlob] = ()
+    container: Some[TextGlob] = ()
+    image: Some[TextGlob] = ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.model_fields_set:
+            raise ValueError("this would leave out everything; give namespace, container or image")
         return self
 
 
@@ -97,6 +128,13 @@ class Selector(Section):
     profile: Name = "baseline"
     team: Name | None = None
     match: Match
+    sidecars: Many[Sidecar] = Field(default=(), alias="except")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.sidecars and not self.match.needs_pod:
+            raise KeyFaultError("except", "except goes only with a match by a pod's keys")
+        return self
 
 
 class RunBy(Section):
@@ -122,4 +160,8 @@ class Ungoverned(Section):
             raise KeyFaultError("profile", "profile goes only with the action govern")
         if any(match.needs_registration for match in self.ignore):
             raise KeyFaultError("ignore", "an agent with a did, name or team is registered already")
+        if any(match.needs_pod for match in self.ignore):
+            raise KeyFaultError(
+                "ignore", "a pod's keys can't be ignored; register those pods with a selector"
+            )
         return self

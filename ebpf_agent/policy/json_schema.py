@@ -13,6 +13,8 @@ HINTS = {
     "PolicyFile.profiles": "Sets of rules, by name. Each agent runs under one.",
     "PolicyFile.deciders": "Services and people that review and ask rules turn to, by name.",
     "PolicyFile.proxies": "HTTP proxies as HOST:PORT. Requests are judged by where they go.",
+    "Selector.except": "Containers that this selector leaves out, such as sidecars.",
+    "Match.image": "Globs for the image as the pod's spec writes it, with or without its tag.",
     "Profile.mode": "observe only records what enforce would do.",
     "Profile.extends": "Profiles that also bind this one. The strictest verdict wins.",
     "Profile.without": "Ids of rules to drop from the extended profiles.",

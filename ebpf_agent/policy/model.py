@@ -90,6 +90,10 @@ class Policy(Struct, frozen=True):
         return any(getattr(each, "relay", None) for each in self.deciders.values())
 
     @property
+    def pod_selectors(self) -> list[Selector]:
+        return [each for each in self.selectors if each.match.needs_pod]
+
+    @property
     def marks(self) -> list[str]:
         rules = (rule for layer in self.layers.values() for rule in layer.rules)
         return sorted({rule.info.mark for rule in rules if rule.info.mark})

@@ -68,6 +68,11 @@ def layer(protect: Protected) -> Layer:
             [Op.WRITE],
             protect.read_only,
         ),
+        replace(
+            _deny("no-daemon-volumes", "The volumes of the daemon's pod are not for agents.", both),
+            paths=_patterns("/var/lib/kubelet/pods/*/volumes/*/ebpf-agent-*/**"),
+            seeks_links=False,
+        ),
         replace(code, seeks_links=False),
         _deny("no-kernel-memory", "The kernel's memory is not for agents.", both, memory),
         _deny("no-kernel-controls", "An agent may not steer the kernel.", [Op.WRITE], controls),

@@ -10,7 +10,7 @@ from ebpf_agent.abi import Action, Mode, Op
 from ebpf_agent.policy import addresses, globs, hosts
 from ebpf_agent.policy.decider_schema import Decider
 from ebpf_agent.policy.document import Document
-from ebpf_agent.policy.fields import LATER, KeyFaultError, Many, Name, Section, Some, choice, scalar
+from ebpf_agent.policy.fields import KeyFaultError, Many, Name, Section, Some, choice, scalar
 from ebpf_agent.policy.identity_schema import Program, RequireSdk, RunBy, Selector, Ungoverned
 
 ACTIONS = {action.name.lower().replace("_", "-"): action for action in Action}
@@ -26,7 +26,9 @@ def _ops(noun: str, *ops: Op) -> PlainValidator:
 
 def _version(text: str) -> int:
     if text not in ("1", "1.0"):
-        raise ValueError(f"version {text!r} {LATER}; write version: 1")
+        raise ValueError(
+            f"version {text!r} is not supported by this version of ebpf-agent; write version: 1"
+        )
     return 1
 
 

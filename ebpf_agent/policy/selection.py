@@ -28,6 +28,8 @@ CONTAINERS = Match.model_validate(
     }
 )
 
+SPARING = Role.LAUNCHER, Role.CONTAINER
+
 Facts = Mapping[Key, Iterable[str]]
 
 
@@ -59,8 +61,11 @@ def criterion(role: Role, match: Match, assignment: Assignment | None = None) ->
 
 
 def selecting(selector: Selector) -> Criterion:
-    assignment = Assignment(selector.id, selector.profile, selector.team)
-    return criterion(Role.SELECT, selector.match, assignment)
+    return criterion(Role.SELECT, selector.match, assignment_of(selector))
+
+
+def assignment_of(selector: Selector) -> Assignment:
+    return Assignment(selector.id, selector.profile, selector.team)
 
 
 def wide(directories: Iterable[globs.Glob]) -> Criterion:
@@ -92,7 +97,7 @@ class Matcher:
 
 def assignments(met: Sequence[Criterion], *, on_host: bool) -> list[Assignment]:
     """What the selectors make of a process that is no agent, as bpf/selectors.h would."""
-    spared = on_host and any(each.role in (Role.LAUNCHER, Role.CONTAINER) for each in met)
+    spared = on_host and any(each.role in SPARING for each in met)
     chosen = (each for each in met if not spared or each.needs & 1 << Key.PROGRAM)
     return [each.assignment for each in chosen if each.role is Role.SELECT and each.assignment]
 

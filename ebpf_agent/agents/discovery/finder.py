@@ -47,6 +47,7 @@ class Discovery:
         node: str,
     ) -> None:
         self._registry, self._recorder, self._node = registry, recorder, node
+        self._enroller = enroller
         self._trails = Trails(sensor)
         self._kin = Kin(self._trails)
         self._ledger = Ledger(registry, recorder, Inventory(state_dir / "inventory.db"), node)
@@ -89,6 +90,7 @@ class Discovery:
         """Acts on all that the kernel has reported so far."""
         if not self._busy:
             self._take_sightings()
+            self._ledger.complete_places(self._enroller.complete)
             if over := self._ledger.over():
                 self._take_sightings()  # their last ones
                 self._ledger.end(over)
@@ -207,7 +209,9 @@ class Discovery:
         if not self._ledger.at(root) and self._ledger.covers(root, verdict):
             return
         when = time.time_ns() - _since_boot() + seen.time
-        finding = self._ledger.report(root, verdict, root.workload().name, when)
+        workload = root.workload()
+        place = self._enroller.locate(workload, root.pid)
+        finding = self._ledger.report(root, verdict, workload.name, place, when)
         if verdict.state == "ungoverned":
             self.actions.take(chain, finding)
 

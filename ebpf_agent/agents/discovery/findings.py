@@ -18,6 +18,11 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, tag_field="op", tag="di
     user: str
     uid: int
     workload: str | None = None
+    container_id: str | None = None
+    namespace: str | None = None
+    pod: str | None = None
+    container: str | None = None
+    image: str | None = None
     program: str = ""
     pid: int = 0
     evidence: tuple[str, ...] = ()

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ebpf_agent.agents.discovery.inventory import Inventory
 from ebpf_agent.agents.discovery.trails import Sighting
 from ebpf_agent.agents.discovery.verdicts import Verdict
 from ebpf_agent.agents.instance import Instance
+from ebpf_agent.agents.places import Place, shown
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.api.backend import AgentInfo
 from ebpf_agent.audit.event import Event
@@ -38,6 +39,7 @@ class Ledger:
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         self.live: dict[str, Finding] = {}  # by the name of its instance, which it may not have
         self.roots: dict[int, tuple[int, str]] = {}  # the start and finding of each one's first pid
+        self._places: dict[str, Place | None] = {}  # of the live ones
         self.quiet = False  # findings are only listed
 
     def at(self, root: Sighting) -> Finding | None:
@@ -50,7 +52,9 @@ class Ledger:
         states = {self.live[name].state for start, name in roots if start <= seen.start}
         return any(STATES.index(state) >= STATES.index(verdict.state) for state in states)
 
-    def report(self, root: Sighting, verdict: Verdict, workload: str | None, when: int) -> Finding:
+    def report(
+        self, root: Sighting, verdict: Verdict, workload: str | None, place: Place | None, when: int
+    ) -> Finding:
         """Opens the tree's finding, or adds to it."""
         assert verdict.state
         user = processes.user_name(root.uid)
@@ -84,7 +88,9 @@ class Ledger:
                 running=True,
             )
         self.roots[root.pid] = root.start, name
-        self._keep(finding, news=not old or (old.state, old.id) != (finding.state, finding.id))
+        self._keep(
+            finding, place, news=not old or (old.state, old.id) != (finding.state, finding.id)
+        )
         return finding
 
     def follow(self, instance: Instance) -> None:
@@ -106,9 +112,19 @@ class Ledger:
         )
         evidence = joined(finding.evidence, instance.evidence)
         finding = replace(finding, evidence=evidence, wrapped=instance.wrapped, running=True)
-        self._keep(finding, news=not old)
+        self._keep(finding, instance.place, news=not old)
 
-    def _keep(self, finding: Finding, *, news: bool) -> None:
+    def complete_places(self, complete: Callable[[Place, int], Place]) -> None:
+        """A process may be found before the API server has told of its pod."""
+        for name, place in list(self._places.items()):
+            finding = self.live[name]
+            if place and place.is_partial and (fuller := complete(place, finding.pid)) != place:
+                self._keep(finding, fuller, news=fuller.pod != finding.pod)
+
+    def _keep(self, finding: Finding, place: Place | None, *, news: bool) -> None:
+        self._places[finding.instance] = place
+        known = {key: value for key, value in shown(place).items() if value}
+        finding = replace(finding, **known)
         if finding != self.live.get(finding.instance):
             self.live[finding.instance] = finding
             self._inventory.put(finding)
@@ -133,6 +149,7 @@ class Ledger:
             verdict="allow" if self.quiet or finding.state == "client" else "flag",
             reason=_REASONS[finding.state],
             more=more,
+            place=self._places[finding.instance],
         )
         self._recorder.append([event])
 
@@ -150,7 +167,7 @@ class Ledger:
     def end(self, names: set[str]) -> None:
         for finding in self._refreshed(names):
             self._inventory.end(finding)
-            del self.live[finding.instance]
+            del self.live[finding.instance], self._places[finding.instance]
         if names:
             self.roots = {pid: root for pid, root in self.roots.items() if root[1] not in names}
 
@@ -178,7 +195,7 @@ class Ledger:
         instances = self._registry.instances.values()
         names, pids = {each.name for each in instances}, {each.pid for each in instances}
         return [
-            _info(each)
+            _info(each, self._places[each.instance])
             for each in self.live.values()
             if each.instance not in names and each.pid not in pids and owner in (None, each.uid)
         ]
@@ -188,7 +205,7 @@ def joined(old: tuple[str, ...], new: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*old, *new)))[:_MAX_EVIDENCE]
 
 
-def _info(finding: Finding) -> AgentInfo:
+def _info(finding: Finding, place: Place | None) -> AgentInfo:
     return AgentInfo(
         id=finding.id,
         instance=finding.instance,
@@ -206,4 +223,6 @@ def _info(finding: Finding) -> AgentInfo:
         evidence=finding.evidence,
         state=finding.state,
         workload=finding.workload,
+        node=place.node if place else None,
+        **shown(place),
     )

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ebpf_agent.abi import MAX_MARKS, MAX_PROFILES
 from ebpf_agent.deciders.files import decider_files
 from ebpf_agent.errors import InputError
+from ebpf_agent.kernel.filesystems import host_root
 from ebpf_agent.policy import layers, protection, schema
 from ebpf_agent.policy.decider_schema import Decider
 from ebpf_agent.policy.document import MAX_SIZE, Document
@@ -55,10 +56,12 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
 
     mounts = Mounts.read()
     speller = Speller(login_homes(), mounts)
-    spelled = {
-        name: replace(layer, rules=tuple(map(speller.rule, layer.rules)))
-        for name, layer in stated.items()
-    }
+    spelled = _spelled(stated, speller)
+    if root := host_root():  # then our own links stand for an image's, and the host's count too
+        mounts = Mounts.read("1")
+        speller = Speller(login_homes(root), mounts, root)
+        on_host = _spelled(stated, speller)
+        spelled = {name: _joined(layer, on_host[name]) for name, layer in spelled.items()}
     rules = [rule for layer in stated.values() for rule in layer.rules]
     meaning = sorted((name, entry[0]) for name, entry in written.items()), sorted(deciders.items())
     digest = hashlib.sha256(
@@ -68,6 +71,25 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
     whose = identities(source, document, profiles, speller)
     file = str(path) if path else None
     return Policy(file, digest, profiles, spelled, deciders, proxies, links, *whose)
+
+
+def _spelled(stated: dict[str, Layer], speller: Speller) -> dict[str, Layer]:
+    return {
+        name: replace(layer, rules=tuple(map(speller.rule, layer.rules)))
+        for name, layer in stated.items()
+    }
+
+
+def _joined(ours: Layer, theirs: Layer) -> Layer:
+    rules = (
+        replace(
+            one,
+            paths=tuple(dict.fromkeys(one.paths + other.paths)),
+            programs=tuple(dict.fromkeys(one.programs + other.programs)),
+        )
+        for one, other in zip(ours.rules, theirs.rules, strict=True)
+    )
+    return replace(ours, rules=tuple(rules))
 
 
 def _read(path: Path) -> Document:

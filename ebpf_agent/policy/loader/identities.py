@@ -47,10 +47,10 @@ def _criteria(
     known = (
         signatures.known_programs(ungoverned.signatures) if ungoverned.signatures or governs else {}
     )
-    chosen = [selection.selecting(each) for each in selectors if not each.match.needs_registration]
-    if not (chosen or governs):
+    at_exec = [each for each in selectors if not each.match.needs_registration]
+    if not (at_exec or governs):
         return
-    yield from chosen
+    yield from (selection.selecting(each) for each in at_exec if not each.match.needs_pod)
     if governs:
         for name, programs in known.items():
             assignment = Assignment(name, ungoverned.profile, vouched=False)

@@ -37,7 +37,7 @@ def find_links(
     names, found = defaultdict(set), 0
     for prefix, rests in trees.items():
         if (device := mounts.device(prefix)) is not None:
-            for inode, path in _scan(prefix, rests, device, mounts):
+            for inode, path in _scan(prefix, rests, device, mounts, speller.root):
                 names[device, inode].add(globs.join(path))
                 if (found := found + 1) > MAX_LINKS:
                     raise blamed[prefix].error(
@@ -47,7 +47,7 @@ def find_links(
 
 
 def _scan(
-    prefix: Names, patterns: set[Parts], device: int, mounts: Mounts
+    prefix: Names, patterns: set[Parts], device: int, mounts: Mounts, root: bytes
 ) -> Iterator[tuple[int, Names]]:
     """Visit only the entries that a pattern can still match."""
     stack = [(prefix, patterns)]
@@ -56,9 +56,9 @@ def _scan(
         if path[:1] in ((b"proc",), (b"sys",)) or mounts.device(path) != device:
             continue
         with suppress(OSError):  # absent, or not ours to read
-            entry = os.lstat(globs.join(path))
+            entry = os.lstat(root + globs.join(path))
             if stat.S_ISDIR(entry.st_mode) and any(rests):
-                for name in os.listdir(globs.join(path)):  # noqa: PTH208 (names are bytes)
+                for name in os.listdir(root + globs.join(path)):  # noqa: PTH208 (names are bytes)
                     if below := {left for rest in rests for left in globs.descend(rest, name)}:
                         stack.append(((*path, name), below))
             elif (

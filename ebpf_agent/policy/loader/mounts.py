@@ -35,8 +35,8 @@ class Mounts:
                 self._shared[name[:1]].append((name, names))
 
     @classmethod
-    def read(cls) -> Self:
-        return cls(Path("/proc/self/mountinfo").read_bytes())
+    def read(cls, process: str = "self") -> Self:
+        return cls(Path(f"/proc/{process}/mountinfo").read_bytes())
 
     def device(self, path: Names) -> int | None:
         mount = self._holder(path)

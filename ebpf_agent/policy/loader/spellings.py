@@ -21,16 +21,19 @@ _HOME = b"home"
 _NULL = (b"dev", b"null")
 
 
-def login_homes() -> set[Names]:
+def login_homes(root: bytes = b"") -> set[Names]:
     paths = {Path("/root")}
     paths.update(Path(user.pw_dir) for user in pwd.getpwall() if user.pw_shell.endswith("sh"))
     with suppress(OSError):
-        paths.update(Path("/home").iterdir())
+        paths.update(
+            Path("/home", each.name) for each in Path(os.fsdecode(root + b"/home")).iterdir()
+        )
     return {globs.split(bytes(path)) for path in paths if path.is_absolute()} - {()}
 
 
 class Speller:
-    def __init__(self, homes: set[Names], mounts: Mounts) -> None:
+    def __init__(self, homes: set[Names], mounts: Mounts, root: bytes = b"") -> None:
+        self.root = root  # under which the files are found
         self._homes = homes
         self._home_patterns: set[Parts] = {(_HOME, "*")}
         self._home_patterns.update(home for home in homes if home[:-1] != (_HOME,))
@@ -101,7 +104,7 @@ class Speller:
             if not (any_link or fixed):
                 break
             try:
-                target = os.readlink(globs.join(path))  # noqa: PTH115 (names are bytes)
+                target = os.readlink(self.root + globs.join(path))  # noqa: PTH115 (bytes)
             except OSError:
                 break
             real = () if target.startswith(b"/") else real
@@ -112,7 +115,7 @@ class Speller:
     def _entry(self, path: Names) -> os.stat_result | None:
         if path not in self._entries:
             try:
-                self._entries[path] = os.lstat(globs.join(path))
+                self._entries[path] = os.lstat(self.root + globs.join(path))
             except OSError:
                 self._entries[path] = None
         return self._entries[path]
