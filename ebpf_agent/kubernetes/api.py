@@ -22,7 +22,7 @@ from ebpf_agent.errors import Error
 _WATCH_SECONDS = 300  # after which the server ends a watch; silence for longer means a dead link
 _PATIENCE = 30
 _LONGEST_PAUSE = 15
-_MAX_OBJECT = 4 << 20  # bytes; etcd's own limit is lower
+_MAX_OBJECT = 16 << 20  # bytes; etcd takes 1.5 MiB, which JSON's escapes may make six times that
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import urllib.request
 from contextlib import suppress
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.slow
 BUSYBOX = f"{REPOSITORY}/busybox:test"
 SYSTEM = "/api/v1/namespaces/kube-system"
 CGROUPS = Path("/sys/fs/cgroup")
-KEY = "/etc/hostname"
+KEY = "/keys/token"  # of a Secret
 POLICY = {
     "version": 1,
     "profiles": {
@@ -81,11 +82,15 @@ def ready_daemon(cluster):
 
 
 def start(cluster, namespace, user, **commands):
-    containers = [{"name": n, "image": BUSYBOX, "command": c} for n, c in commands.items()]
+    common = {"image": BUSYBOX, "volumeMounts": [{"name": "keys", "mountPath": "/keys"}]}
+    containers = [{"name": name, "command": each, **common} for name, each in commands.items()]
     spec = {"nodeName": NODE, "hostNetwork": True, "restartPolicy": "Never"}
     spec |= {"automountServiceAccountToken": False, "containers": containers}
     spec |= {"securityContext": {"runAsUser": user}}
+    spec |= {"volumes": [{"name": "keys", "secret": {"secretName": "keys"}}]}
     cluster.namespace(namespace)
+    secret = {"metadata": {"name": "keys"}, "stringData": {"token": "fake\n"}}
+    cluster.create(f"/api/v1/namespaces/{namespace}/secrets", secret)
     cluster.create(
         f"/api/v1/namespaces/{namespace}/pods", {"metadata": {"name": "job"}, "spec": spec}
     )
@@ -172,7 +177,7 @@ def test_a_violation_shows_on_its_pod(cluster):
 
     event = until(reported)[0]
     assert event["involvedObject"]["name"] == "job"
-    assert f"bot read {KEY}: deny by rule key" in event["message"]
+    assert re.match("bot read /keys/.*/token: deny by rule key", event["message"])
 
 
 def test_kubectl_exec_joins_the_containers_instance(cluster):

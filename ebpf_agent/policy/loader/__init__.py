@@ -16,7 +16,7 @@ from ebpf_agent.policy.hosts import Endpoint
 from ebpf_agent.policy.loader.identities import identities
 from ebpf_agent.policy.loader.links import find_links
 from ebpf_agent.policy.loader.mounts import Mounts
-from ebpf_agent.policy.loader.spellings import Speller, login_homes
+from ebpf_agent.policy.loader.spellings import Speller, in_volumes, login_homes
 from ebpf_agent.policy.model import Layer, Policy, Protected
 
 __all__ = ["Policy", "Protected", "load"]
@@ -62,6 +62,11 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
         speller = Speller(login_homes(root), mounts, root)
         on_host = _spelled(stated, speller)
         spelled = {name: _joined(layer, on_host[name]) for name, layer in spelled.items()}
+    if root or any(each.match.needs_pod for each in source.agents):
+        for name in spelled.keys() - {protection.NAME}:
+            spelled[name] = replace(
+                spelled[name], rules=tuple(map(in_volumes, spelled[name].rules))
+            )
     rules = [rule for layer in stated.values() for rule in layer.rules]
     meaning = sorted((name, entry[0]) for name, entry in written.items()), sorted(deciders.items())
     digest = hashlib.sha256(

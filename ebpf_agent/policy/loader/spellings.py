@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ebpf_agent.abi import Action, Callers
+from ebpf_agent.abi import Action, Callers, Op
 from ebpf_agent.policy import globs
 from ebpf_agent.policy.globs import Base, Glob, Names, Parts
 from ebpf_agent.policy.identity_schema import Match
@@ -18,6 +18,7 @@ from ebpf_agent.policy.model import Rule
 
 _MAX_LINKS = 40  # as in the kernel
 _HOME = b"home"
+_VOLUME_VERSION = "..2*"  # as in ..2027_01_02_03_04_05.678
 _NULL = (b"dev", b"null")
 
 
@@ -119,6 +120,20 @@ class Speller:
             except OSError:
                 self._entries[path] = None
         return self._entries[path]
+
+
+def in_volumes(rule: Rule) -> Rule:
+    """Each file of a pod's Secret or ConfigMap is a link into a directory beside it, which the
+    kubelet names by the time."""
+    if rule.info.action is Action.ALLOW and not rule.info.mark:
+        return rule
+    more = []
+    for glob in rule.paths if {Op.READ, Op.EXEC}.intersection(rule.ops) else ():
+        name = len(glob.parts) - (2 if glob.parts[-1:] == ("**",) else 1)
+        directory, rest = glob.parts[:name], glob.parts[name:]
+        if name >= 0 and directory[-1:] != ("**",):
+            more.append(Glob(glob.base, (*directory, _VOLUME_VERSION, *rest)))
+    return replace(rule, paths=(*rule.paths, *more))
 
 
 def _only_root_replaces(entry: os.stat_result, directory: os.stat_result | None) -> bool:

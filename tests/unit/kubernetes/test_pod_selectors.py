@@ -8,6 +8,8 @@ from ebpf_agent.agents.places import Place
 from ebpf_agent.errors import InputError
 from ebpf_agent.kubernetes import pods
 from ebpf_agent.kubernetes.pods import Container, Pod
+from ebpf_agent.policy import walker
+from ebpf_agent.policy.compiler import compile_policy
 from ebpf_agent.policy.loader import load
 
 ID, OTHER = "ab" * 32, "cd" * 32
@@ -125,6 +127,26 @@ def test_a_label_does_not_rename_what_a_namespace_was_given(loaded):
 def test_what_cannot_be_honoured_is_refused(loaded, selector, cause):
     with pytest.raises(InputError, match=cause):
         loaded(selector)
+
+
+@pytest.mark.parametrize(
+    ("file", "rule"),
+    [
+        ("/etc/keys/{}/token", "key"),
+        ("/work/certs/{}/tls.key", "key"),
+        ("/root/.aws/{}/credentials", "no-cloud-credentials"),
+        ("/etc/keys/{}/ca.crt", None),
+    ],
+)
+def test_a_rule_reaches_the_real_files_of_a_secrets_volume(loaded, file, rule):
+    paths = ["/etc/keys/token", "${workspace}/certs/*.key"]
+    rules = [{"id": "key", "file": {"path": paths}, "action": "deny"}]
+    profiles = {"p": {"extends": "baseline", "rules": rules}}
+    policy = loaded({"match": {"namespace": "a"}}, profiles=profiles)
+    compiled = compile_policy(policy, {name: n for n, name in enumerate(policy.profiles)})
+    target = file.format("..2027_01_02_03_04_05.678")
+    decided = walker.check(compiled, "p", "read", target, (), workspace="/work").rule
+    assert (decided and decided.id) == rule
 
 
 def test_pods_cannot_be_ignored(loaded):
