@@ -219,7 +219,7 @@ def test_a_runtime_that_has_changed_its_root_is_still_spared(daemon, pod):
 
 def test_while_the_daemon_is_dead_entries_join_and_new_containers_are_a_gap(daemon, pod):
     known, new, brief = (pod().announce() for _ in range(3))
-    known.start("sh")
+    assert agent_with(daemon, known.start("sh").pid)
     daemon.stop(signal.SIGKILL)
     shell = new.start("sh")
     assert [known.reads("/key"), shell_reads(shell, "/key"), brief.reads("/key")] == [
