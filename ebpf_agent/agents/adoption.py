@@ -15,9 +15,10 @@ GONE = (ProcessLookupError, FileNotFoundError, psutil.NoSuchProcess)
 
 def check_spares_daemon(pid: int) -> None:
     ours = psutil.Process()
+    # The kernel's threads have no memory of their own.
     if (
         pid in (1, ours.pid, *(each.pid for each in ours.parents()))
-        or not psutil.Process(pid).exe()
+        or not psutil.Process(pid).memory_info().vms
     ):
         raise InputError(f"process {pid} is the daemon, one of its ancestors, or the kernel's")
 

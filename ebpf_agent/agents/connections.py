@@ -56,7 +56,7 @@ def cookie(sock: socket.socket) -> int:
 def _duplicate(pidfd: int, entry: Path) -> socket.socket | None:
     """None if the descriptor is not a socket, or has been closed since it was listed."""
     try:
-        if not str(entry.readlink()).startswith("socket:"):
+        if not processes.link(entry).startswith("socket:"):
             return None
     except FileNotFoundError:
         return None

@@ -11,6 +11,7 @@ from pathlib import Path
 from ebpf_agent import abi
 from ebpf_agent.agents import connections
 from ebpf_agent.agents.instance import Instance
+from ebpf_agent.agents.processes import link
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.errors import InputError
 from ebpf_agent.kernel.sensor import Sensor
@@ -87,7 +88,7 @@ class Egress:
         sock: socket.socket,
     ) -> None:
         try:
-            program, peers = Path(f"/proc/{pid}/exe").readlink(), list(self._peers(sock))
+            program, peers = link(Path(f"/proc/{pid}/exe")) or None, list(self._peers(sock))
         except OSError:
             return  # it has no peer, or its process has gone
         for target, host in peers:

@@ -51,9 +51,19 @@ def open_view(pid: int) -> int:
     return os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
 
 
+def link(path: Path) -> str:
+    """Where a link in /proc leads; nowhere, if any user has made that too long to be told."""
+    try:
+        return os.readlink(path)  # noqa: PTH115 (it need not be a path)
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        return ""
+
+
 def default_workspace(pid: int) -> str | None:
     """The working directory, unless it is so wide that only an explicit choice should count."""
-    cwd = Path(f"/proc/{pid}/cwd").readlink()
+    cwd = Path(link(Path(f"/proc/{pid}/cwd")) or "/")
     homes = {Path(user.pw_dir) for user in pwd.getpwall() if _can_log_in(user)}
     wide = cwd in (*homes, Path("/"), Path("/home"), Path("/root")) or cwd.parent == Path("/home")
     return None if wide else str(cwd)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 from ebpf_agent.abi import Key, Role
 from ebpf_agent.agents import cgroups
 from ebpf_agent.agents.places import Place
+from ebpf_agent.agents.processes import link
 from ebpf_agent.policy.identity_schema import Match
 from ebpf_agent.policy.selection import Facts, Matcher, criterion
 
@@ -28,7 +29,7 @@ class Workload(NamedTuple):
         """Raises ProcessLookupError if it has gone, or is one of the kernel's threads."""
         directory = Path(f"/proc/{pid}")
         try:
-            program = str((directory / "exe").readlink()).removesuffix(" (deleted)")
+            program = link(directory / "exe").removesuffix(" (deleted)")
             uid = int((directory / "status").read_bytes().partition(b"\nUid:")[2].split()[0])
             return cls(program, uid, cgroups.path_of(directory), _script(directory))
         except (FileNotFoundError, PermissionError):
@@ -78,7 +79,7 @@ def is_runtime(pid: int) -> bool:
         if not int(flags) & _FORKED_ONLY or above == Place.of(cgroups.path_of(directory)):
             return False
         program = directory / "exe"
-        inside = Path(f"{directory}/root{program.readlink()}")
+        inside = Path(f"{directory}/root{link(program)}")
         return not (inside.exists() and inside.samefile(program))
     except FileNotFoundError:
         raise ProcessLookupError from None
@@ -89,5 +90,5 @@ def _script(directory: Path) -> str:
     name = (directory / "comm").read_bytes().removesuffix(b"\n")
     for argument in (directory / "cmdline").read_bytes().split(b"\0")[1:3]:
         if argument and argument.rpartition(b"/")[2][:_COMM] == name:
-            return os.path.realpath((directory / "cwd").readlink() / os.fsdecode(argument))
+            return os.path.realpath(Path("/", link(directory / "cwd"), os.fsdecode(argument)))
     return ""

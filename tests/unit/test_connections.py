@@ -2,10 +2,12 @@
 
 import os
 import socket
+from pathlib import Path
 
 import pytest
 
 from ebpf_agent.agents.connections import hang_up, open_sockets
+from ebpf_agent.agents.processes import default_workspace
 
 
 def test_hanging_up_resets_the_connection_and_keeps_the_blocking_mode():
@@ -25,3 +27,15 @@ def test_hanging_up_resets_the_connection_and_keeps_the_blocking_mode():
 
 def test_a_process_that_has_gone_has_no_sockets():
     assert list(open_sockets(2**31 - 1)) == []
+
+
+def test_a_path_too_long_to_be_told_hides_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(20):
+        Path("d" * 250).mkdir()
+        os.chdir("d" * 250)
+    with Path("file").open("w"), socket.socket() as ours:
+        assert any(
+            os.path.sameopenfile(s.fileno(), ours.fileno()) for s in open_sockets(os.getpid())
+        )
+    assert default_workspace(os.getpid()) is None

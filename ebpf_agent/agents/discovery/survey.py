@@ -18,6 +18,7 @@ import psutil
 from ebpf_agent.agents.discovery import abi, trails
 from ebpf_agent.agents.discovery.abi import Sense, Sign
 from ebpf_agent.agents.discovery.clues import Catalogue, mapped
+from ebpf_agent.agents.processes import link
 from ebpf_agent.agents.workloads import Workload
 from ebpf_agent.kernel.libbpf import Handle
 
@@ -68,7 +69,7 @@ def _trail(process: psutil.Process, catalogue: Catalogue, began: int) -> abi.Tra
     bits = catalogue.match_program(workload.program) | Sign.DESCRIBED.value
     script = workload.script
     if bits & Sign.INTERPRETER:
-        script = _script(process.cmdline(), process.cwd())
+        script = _script(process.cmdline(), link(Path(f"/proc/{process.pid}/cwd")))
         bits |= _loaded(process.pid, script, catalogue)
     bits |= catalogue.match_program(os.path.realpath(script)) & _NOTEWORTHY if script else 0
     bits |= catalogue.match_program(script) & _NOTEWORTHY
