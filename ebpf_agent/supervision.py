@@ -3,7 +3,8 @@
 import asyncio
 import os
 import socket
-from contextlib import suppress
+
+_RETRY = 0.1  # seconds
 
 
 async def reassure() -> None:
@@ -12,11 +13,15 @@ async def reassure() -> None:
         return
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as systemd:
 
-        def say(news: bytes) -> None:
-            with suppress(OSError):  # it is restarting, and will hear the next
-                systemd.sendto(news, "\0" + address[1:] if address[0] == "@" else address)
+        async def say(news: bytes) -> None:
+            while True:
+                try:
+                    systemd.sendto(news, "\0" + address[1:] if address[0] == "@" else address)
+                    return
+                except OSError:  # its queue is full, or it is restarting
+                    await asyncio.sleep(_RETRY)
 
-        say(b"READY=1")
+        await say(b"READY=1")
         while patience := int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6:
-            say(b"WATCHDOG=1")
+            await say(b"WATCHDOG=1")
             await asyncio.sleep(patience / 3)

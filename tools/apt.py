@@ -50,12 +50,16 @@ def install(packages: Sequence[str] = PACKAGES) -> None:
     if not missing:
         return
     say(f"Installing {' '.join(missing)}")
-    sudo = ["sudo"] if os.geteuid() else []
-    if sudo and not shutil.which("sudo"):
+    if os.geteuid() and not shutil.which("sudo"):
         raise DevError(f"sudo is missing; as root, run: apt-get install {' '.join(missing)}")
-    apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-q"]
+    apt = [*as_root(), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-q"]
     run(*apt, "update")
     run(*apt, "install", "-y", "--no-install-recommends", *missing)
+
+
+def as_root() -> list[str]:
+    """What goes before a command that needs root."""
+    return ["sudo"] if os.geteuid() else []
 
 
 def kernel_package(metapackage: str) -> str:

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from tools import programs
+from tools.here import Here
 from tools.steps import ROOT, VENV, DevError, say
 from tools.vm import Guest
 
@@ -21,18 +22,22 @@ MORE_GUESTS = [
     (Guest("6.12", append="preempt=full"), "not slow"),
     (Guest("6.1", lsm=False), "not slow"),
 ]
+# Suites that need a guest to themselves. They run with `--all`, or when a path names them.
+OWN_GUESTS = {
+    "tests/hosts": Guest(systemd=True),
+}
 GUEST_SECONDS = 30 * 60
 NO_TESTS_COLLECTED = 5
 
 
-def test(arguments: list[str], *, everything: bool) -> int:
+def test(arguments: list[str], *, everything: bool, here: bool) -> int:
     """Runs all checks, even after one fails."""
     paths = [argument for argument in arguments if _file(argument).is_relative_to(ROOT / "tests")]
     options = [argument for argument in arguments if argument not in paths]
     checks = [] if paths else [*_linters()]
-    checks += _suites(paths, options, everything)
+    checks += _suites(paths, options, everything, here)
     if everything and not paths:
-        checks.append(("demo", partial(demo, Guest())))
+        checks.append(("demo", partial(demo, Here() if here else Guest())))
 
     results = []
     for name, check in checks:
@@ -55,7 +60,7 @@ def test(arguments: list[str], *, everything: bool) -> int:
     return 0 if tested and all(outcome != "FAILED" for outcome, _, _ in results) else 1
 
 
-def demo(guest: Guest) -> int:
+def demo(guest: Guest | Here) -> int:
     return guest.run(["python", "-m", "demo"], timeout=GUEST_SECONDS / 2)
 
 
@@ -67,25 +72,35 @@ def _linters() -> Iterator[Check]:
     yield "clang-format", partial(_host, "clang-format", "--dry-run", "-Werror", *sources)
 
 
-def _suites(paths: list[str], options: list[str], everything: bool) -> Iterator[Check]:
+def _suites(paths: list[str], options: list[str], everything: bool, here: bool) -> Iterator[Check]:
     def pytest(markers: str) -> list[str]:
         return ["pytest", "-m", markers if everything else "not slow", *options]
 
-    programs.fetch(everything=everything)
+    named = [suite for suite in OWN_GUESTS if any(_is_in(suite, path) for path in paths)]
+    programs.fetch(everything=everything or bool(named))
     if selected := _within("tests/unit", paths):
         yield "unit tests", partial(_host, *pytest(""), *selected)
     if selected := _within("tests/kernel", paths):
-        for guest, markers in GUESTS + (MORE_GUESTS if everything else []):
+        guests = [(Here(), "")] if here else GUESTS + (MORE_GUESTS if everything else [])
+        for guest, markers in guests:
             guest = replace(guest, env={"EXPECTED_SENSOR": "lsm" if guest.lsm else "fmod_ret"})
             run = partial(guest.run, [*pytest(markers), *selected], timeout=GUEST_SECONDS)
             yield f"kernel tests on {guest}", run
+    for suite in OWN_GUESTS if everything and not here else named:
+        if selected := _within(suite, paths):
+            command, guest = ["pytest", *options, *selected], OWN_GUESTS[suite]
+            yield f"{suite} on {guest}", partial(guest.run, command, timeout=GUEST_SECONDS)
 
 
 def _within(suite: str, paths: list[str]) -> list[str]:
     """The part of `suite` that `paths` select; all of it, if there are none."""
     if not paths or any((ROOT / suite).is_relative_to(_file(path)) for path in paths):
         return [suite]
-    return [path for path in paths if _file(path).is_relative_to(ROOT / suite)]
+    return [path for path in paths if _is_in(suite, path)]
+
+
+def _is_in(suite: str, path: str) -> bool:
+    return _file(path).is_relative_to(ROOT / suite)
 
 
 def _file(argument: str) -> Path:

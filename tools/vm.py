@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +34,8 @@ class Guest:
     memory: str = "3G"
     count_instructions: bool = False
     """Makes the guest's clock advance by one nanosecond for each instruction."""
+    systemd: bool = False
+    """Makes systemd process 1. The command runs once sysinit.target is reached, in no service."""
     env: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -56,10 +58,10 @@ class Guest:
             report.touch()
             # The guest would compile these again at every boot, many times more slowly.
             output(PYTHON, "-m", "compileall", "-qq", *ROOT.glob("[!.]*/"))
-            shares = list(_shares(kernel).items())
+            shared = shares(kernel.modules)
             files = {
-                "shares": "".join(f"share{n} {path}\n" for n, (path, _) in enumerate(shares)),
-                "command": self._script(command, interactive),
+                "shares": share_table(shared),
+                "command": script(command, self.env, interactive),
             }
             qemu = [
                 *QEMU,
@@ -71,7 +73,7 @@ class Guest:
             ]
             qemu += ["-kernel", str(kernel.image), "-initrd", str(kernel.initramfs(scratch, files))]
             qemu += ["-append", self._kernel_arguments(interactive)]
-            for number, (_, source) in enumerate(shares):
+            for number, source in enumerate(shared.values()):
                 share = f"local,path={str(source).replace(',', ',,')},mount_tag=share{number}"
                 qemu += ["-virtfs", f"{share},readonly=on,security_model=none,multidevs=remap"]
             qemu += ["-device", "virtio-serial,max_ports=4", *_port(1, f"file,path={report}")]
@@ -108,28 +110,34 @@ class Guest:
             arguments += " lsm=landlock,yama"
         if interactive:
             arguments += " interactive=1"
+        if self.systemd:
+            arguments += " systemd=1"
         return f"{arguments} {self.append}"
 
-    def _script(self, command: Sequence[str], interactive: bool) -> str:
-        env = {
-            "PATH": f"{VENV}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin",
-            "HOME": "/root",
-            "USER": "root",
-            "LANG": "C.UTF-8",
-            "TERM": os.environ.get("TERM", "dumb") if interactive else "dumb",
-            "PYTHONUNBUFFERED": "1",
-            "THROWAWAY_GUEST": "1",
-            **self.env,
-        }
-        variables = [f"{name}={value}" for name, value in env.items()]
-        columns, rows = shutil.get_terminal_size()
-        lines = [f"stty cols {columns} rows {rows}"] if interactive else []
-        lines.append(shlex.join(["cd", str(ROOT)]))
-        lines.append(shlex.join(["exec", "/usr/bin/env", "-i", *variables, *command]))
-        return "\n".join(lines) + "\n"
+
+def script(command: Sequence[str], more_env: Mapping[str, str], interactive: bool = False) -> str:
+    env = {
+        "PATH": f"{VENV}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin",
+        "HOME": "/root",
+        "USER": "root",
+        "LANG": "C.UTF-8",
+        "TERM": os.environ.get("TERM", "dumb") if interactive else "dumb",
+        "PYTHONUNBUFFERED": "1",
+        "THROWAWAY_GUEST": "1",
+        **more_env,
+    }
+    variables = [f"{name}={value}" for name, value in env.items()]
+    columns, rows = shutil.get_terminal_size()
+    lines = [f"stty cols {columns} rows {rows}"] if interactive else []
+    lines.append(shlex.join(["cd", str(ROOT)]))
+    # A shell ignores SIGINT in what it starts in the background.
+    lines.append(
+        shlex.join(["exec", "/usr/bin/env", "--default-signal", "-i", *variables, *command])
+    )
+    return "\n".join(lines) + "\n"
 
 
-def _shares(kernel: kernels.Kernel) -> dict[Path, Path]:
+def shares(modules: Path) -> dict[Path, Path]:
     """The host's directories by where the guest sees them, outer ones first."""
     # The interpreter's prefix, both as the venv names it and with links resolved.
     home = next(
@@ -139,11 +147,15 @@ def _shares(kernel: kernels.Kernel) -> dict[Path, Path]:
     )
     system = [Path(name) for name in ("/usr", "/etc", "/opt", "/var")]
     own = [home.parent, PYTHON.resolve().parent.parent, ROOT]
-    shares = {path: path for path in system if path.is_dir()}
+    found = {path: path for path in system if path.is_dir()}
     for path in own:
         if path == ROOT or not (path == Path("/") or path.is_relative_to("/usr")):
-            shares[path] = path
-    return dict(sorted({**shares, Path("/usr/lib/modules"): kernel.modules}.items()))
+            found[path] = path
+    return dict(sorted({**found, Path("/usr/lib/modules"): modules}.items()))
+
+
+def share_table(paths: Iterable[Path]) -> str:
+    return "".join(f"share{number} {path}\n" for number, path in enumerate(paths))
 
 
 def _port(number: int, backend: str) -> list[str]:
