@@ -5,12 +5,14 @@ import os
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from errno import EACCES, ECONNRESET
 from pathlib import Path
 
 import pytest
 
 from ebpf_agent import paths
+from ebpf_agent.deciders.holds import _CROWD as CROWD
 from ebpf_agent.kernel import pins
 from tests.hosts.machine import define, sh, show, systemctl
 from tests.kernel.harness import ALICE, attempt, deny_file, make, read, until
@@ -96,17 +98,21 @@ def test_a_unit_can_be_frozen_thawed_and_stopped(daemon, tmp):
     until(lambda: not group.exists())
 
 
-def test_a_held_thread_is_parked_until_a_person_answers(daemon, tmp):
+def test_held_threads_are_parked_until_a_person_answers(daemon, tmp):
+    def crowd():
+        with ThreadPoolExecutor(CROWD) as threads:
+            return set(threads.map(read, [key] * CROWD))
+
     key = make(tmp / "key")
     ask_first(daemon, {"file": {"path": key}})
-    with daemon.agent(lambda: read(key), lambda: read(key), uid=ALICE) as agent:
+    with daemon.agent(crowd, crowd, uid=ALICE) as agent:
         for answer, result in ("reject", EACCES), ("approve", 0):
             agent.start_step()
-            request = waiting()
-            until(lambda: parked(agent.pid))
+            request = waiting(CROWD)
+            until(lambda: parked(agent.pid) == CROWD)
             assert os.getpriority(os.PRIO_PROCESS, daemon.pid) < 0
             call(answer, request.id)
-            assert agent.result() == result
+            assert agent.result() == {result}
 
 
 def test_a_decider_can_drop_root(daemon, tmp):

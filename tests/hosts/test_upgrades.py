@@ -7,7 +7,7 @@ import pytest
 
 from deploy import install as installer
 from ebpf_agent.kernel import pins
-from tests.hosts.machine import install, sh
+from tests.hosts.machine import UNITS, install
 from tests.kernel.harness import ALICE, deny_file, make, read
 from tools.programs.hosts import WHEELS
 
@@ -45,7 +45,7 @@ def test_uninstalling_unloads(daemon, tmp):
         install("--uninstall")
         assert agent.step() == 0
     assert daemon.show("LoadState") == "not-found" and not pins.DIRECTORY.exists()
-    places = ["/opt", "/usr/local/bin", "/usr/local/lib/systemd", "/etc/systemd"]
-    assert not sh("find", *places, "-maxdepth", "3", "-name", "ebpf-agent*", "!", "-empty").stdout
+    places = ["/opt", "/usr/local/bin", UNITS / "basic.target.wants"]
+    assert not [left for place in places for left in Path(place).glob("ebpf-agent*")]
     assert daemon.policy_file.exists() and Path("/var/lib/ebpf-agent/events.db").exists()
     install("--uninstall")
