@@ -1,6 +1,7 @@
 """A guest in which systemd is process 1, and the daemon is installed as a user installs it."""
 
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -13,6 +14,8 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # forked children never use gRPC
 from tests.hosts.machine import Service, install, sh
 from tools.programs.hosts import WHEELS
 
+TEST_SECONDS = 300
+
 
 @pytest.fixture(scope="session", autouse=True)
 def guest():
@@ -24,6 +27,14 @@ def guest():
         os.chown(path, 0, 0)
     # Compiling every module ahead of time would take an emulator minutes.
     os.environ |= {"PIP_CONFIG_FILE": os.devnull, "PIP_COMPILE": "0"}
+
+
+@pytest.fixture(autouse=True)
+def deadline():
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the test hung"))
+    signal.alarm(TEST_SECONDS)
+    yield
+    signal.alarm(0)
 
 
 @pytest.fixture

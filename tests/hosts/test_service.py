@@ -14,7 +14,7 @@ import pytest
 from ebpf_agent import paths
 from ebpf_agent.deciders.holds import _CROWD as CROWD
 from ebpf_agent.kernel import pins
-from tests.hosts.machine import define, sh, show, systemctl
+from tests.hosts.machine import UNITS, define, sh, show, systemctl
 from tests.kernel.harness import ALICE, attempt, deny_file, make, read, until
 from tests.kernel.test_approvals import ask_first, call, waiting
 from tests.kernel.test_ask import parked
@@ -39,10 +39,10 @@ for line in sys.stdin:
 """
 
 
-def govern_bots(daemon, key):
+def bots_policy(key):
     profile = {"extends": "baseline", "rules": [{"id": "key", **deny_file(str(key))}]}
     selector = {"id": "bot", "profile": "bot", "match": {"unit": "bot-*.service"}}
-    daemon.load(json.dumps({"version": 1, "profiles": {"bot": profile}, "agents": [selector]}))
+    return json.dumps({"version": 1, "profiles": {"bot": profile}, "agents": [selector]})
 
 
 def reader(key, more=""):
@@ -71,7 +71,7 @@ def test_any_user_can_run_an_agent(daemon, tmp):
 )
 def test_a_unit_is_governed_from_its_first_instruction(daemon, tmp, name, settings):
     key, unit = make(tmp / "key"), f"bot-{name}.service"
-    govern_bots(daemon, key)
+    daemon.load(bots_policy(key))
     # systemd itself opens the key, in the unit's cgroup, as it sets the service up.
     define(unit, reader(key, f"StandardInput=file:{key}\n{settings}"))
     define(f"other-{unit}", reader(key, settings))
@@ -84,7 +84,7 @@ def test_a_unit_is_governed_from_its_first_instruction(daemon, tmp, name, settin
 
 
 def test_a_unit_can_be_frozen_thawed_and_stopped(daemon, tmp):
-    govern_bots(daemon, tmp / "key")
+    daemon.load(bots_policy(tmp / "key"))
     define("bot-idle.service", f"[Service]\nType=exec\nExecStart=/usr/bin/sleep 600\n{SANDBOX}")
     systemctl("start", "bot-idle")
     group = Path("/sys/fs/cgroup/system.slice/bot-idle.service")
@@ -106,12 +106,12 @@ def test_held_threads_are_parked_until_a_person_answers(daemon, tmp):
     key = make(tmp / "key")
     ask_first(daemon, {"file": {"path": key}})
     with daemon.agent(crowd, crowd, uid=ALICE) as agent:
-        for answer, result in ("reject", EACCES), ("approve", 0):
+        for answer, detail, result in ("reject", "No.", EACCES), ("approve", 60, 0):
             agent.start_step()
             request = waiting(CROWD)
             until(lambda: parked(agent.pid) == CROWD)
             assert os.getpriority(os.PRIO_PROCESS, daemon.pid) < 0
-            call(answer, request.id)
+            call(answer, request.id, detail)
             assert agent.result() == {result}
 
 
@@ -158,7 +158,7 @@ def test_neither_a_restart_nor_the_watchdog_leaves_a_gap(daemon, tmp):
     with daemon.never_lapsing(tmp):
         sockets = paths.RUN_DIR.stat().st_ino
         assert daemon.show("WatchdogUSec") == "30s"
-        impatience = define("ebpf-agent.service.d/test.conf", "[Service]\nWatchdogSec=8s\n")
+        impatience = define("ebpf-agent.service.d/test.conf", "[Service]\nWatchdogSec=6s\n")
         systemctl("restart", "ebpf-agent")
         hung = daemon.call("status").pid  # at once, since `restart` waits for readiness
         impatience.unlink()
@@ -185,9 +185,7 @@ def test_services_wait_for_it_at_boot(daemon, tmp):
         assert show("basic.target", "ActiveState") == "active"
 
     key = make(tmp / "key")
-    govern_bots(daemon, key)
-    good = daemon.policy_file.read_text()
-    define("bot-early.service", reader(key))
+    make(UNITS / "bot-early.service", reader(key), 0o644)
     strict = "[Unit]\nAssertPathExistsGlob=/sys/fs/bpf/ebpf-agent/programs-*\n"
     define("bot-strict.service", strict + reader(key))
 
@@ -199,7 +197,7 @@ def test_services_wait_for_it_at_boot(daemon, tmp):
         "no",
     ]
 
-    daemon.policy_file.write_text(good)
+    daemon.policy_file.write_text(bots_policy(key))
     boot()
     assert daemon.violations()[-2:] == [("read", str(key), "deny", "key")] * 2
     assert [show(each, "ExecMainStatus") for each in ("bot-early", "bot-strict")] == ["1", "1"]

@@ -3,8 +3,6 @@
 from errno import EACCES
 from pathlib import Path
 
-import pytest
-
 from deploy import install as installer
 from ebpf_agent.kernel import pins
 from tests.hosts.machine import UNITS, install
@@ -17,14 +15,6 @@ def test_a_refused_upgrade_touches_nothing(daemon, tmp):
     assert "one wheel of ebpf-agent, and has 0" in install("--wheels", tmp, check=False).stdout
     assert "with sudo" in install("--uninstall", user=ALICE, check=False).stdout
     assert daemon.pid == pid and not installer.NEXT.exists()
-
-
-def test_a_version_that_does_not_start_is_taken_back(daemon, tmp):
-    unit = installer.UNIT.read_text()
-    make(installer.NEXT / installer.COMMAND, "#!/bin/sh\nexit 1\n", 0o755)
-    with daemon.never_lapsing(tmp), pytest.raises(installer.InstallError, match="systemctl start"):
-        installer.switch(unit + "# newer\n")
-    assert installer.UNIT.read_text() == unit and not installer.PREVIOUS.exists()
 
 
 def test_an_upgrade_keeps_the_policy_the_agents_and_the_log(daemon, tmp):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from deploy import install as installer
+
 pytestmark = pytest.mark.slow
 
 CHECKOUT = Path(__file__).parents[2]
@@ -44,8 +46,15 @@ def install_and_use(directory: Path, *requirement: str | Path) -> None:
     venv = directory / "venv"
     run(sys.executable, "-m", "venv", venv, cwd=directory)
     run(venv / "bin/pip", "install", *requirement, cwd=directory)
+    use(venv)
 
+
+def use(venv: Path) -> None:
+    directory = venv.parent
     (package,) = venv.glob("lib/*/site-packages/ebpf_agent")
+    sources = run("git", "ls-files", "-z", cwd=CHECKOUT / "ebpf_agent").split("\0")
+    assert "policy/builtin.yaml" in sources
+    assert not [name for name in sources if not (package / name).exists()]
     for name in ("lsm", "fmod_ret", "survey"):
         assert (package / f"kernel/{name}.bpf.o").read_bytes().startswith(b"\x7fELF")
     # Finds a generated file that was left out, or a dependency that only the dev group brings.
@@ -67,3 +76,24 @@ def test_from_a_wheel_with_nothing_to_compile(repository: Path, tmp_path: Path) 
     (wheel,) = tmp_path.glob("*.whl")
     install_and_use(tmp_path, "--only-binary=:all:", wheel)
     assert not list(tmp_path.glob("venv/lib/*/site-packages/ziglang"))
+
+
+def test_by_the_installer_which_leaves_the_checkout_clean(
+    repository: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(installer, "HERE", repository / "deploy")
+    monkeypatch.setattr(installer, "NEXT", tmp_path / "venv")
+    run("git", "clean", "-dfx", cwd=repository)
+    installer.build(wheels=None)
+    use(tmp_path / "venv")
+    assert not run("git", "status", "--short", "--ignored", cwd=repository)
+
+
+def test_the_installer_refuses_a_python_that_others_can_replace(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    (tmp_path / "python").touch()
+    tmp_path.chmod(0o777)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    with pytest.raises(installer.InstallError, match=f"another user can change {tmp_path}"):
+        installer.check_python()
