@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -59,4 +58,5 @@ class Here:
                 except subprocess.TimeoutExpired:
                     raise DevError(f"it did not finish within {timeout:.0f} s ({self})") from None
                 finally:
-                    process.send_signal(signal.SIGTERM)
+                    if process.poll() is None:  # sudo takes signals only from root
+                        subprocess.run([*apt.as_root(), "kill", str(process.pid)])
