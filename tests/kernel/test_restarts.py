@@ -9,7 +9,7 @@ import pytest
 
 from ebpf_agent.api.enrol_client import enrol
 from ebpf_agent.kernel import pins
-from tests.kernel.harness import Died, cli, deny_file, forked, make, read, spawn
+from tests.kernel.harness import ALICE, Died, cli, deny_file, forked, make, read, spawn
 
 SOAK = [pytest.mark.slow, pytest.mark.soak]
 
@@ -30,6 +30,7 @@ def test_a_killed_daemon_changes_nothing_and_its_heir_takes_over(daemon, tmp):
         daemon.agent(lambda: enrol("helper", "test"), lambda: spawn("cat", key), id="lead") as lead,
         daemon.agent(lambda: hammer(key, note, tmp / "stop"), id="hammer") as loop,
         daemon.agent(lambda: (forked(lambda: read(trap)), read(note)), id="doomed") as doomed,
+        daemon.agent(id="claimant", uid=ALICE),
     ):
         helper = lead.step()
         loop.start_step()

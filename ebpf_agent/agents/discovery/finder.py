@@ -88,7 +88,7 @@ class Discovery:
 
     def flush(self) -> None:
         """Acts on all that the kernel has reported so far."""
-        if not self._busy:
+        if self._sources and not self._busy:  # a daemon that starts has yet to load a policy
             self._take_sightings()
             self._ledger.complete_places(self._enroller.complete)
             if over := self._ledger.over():
