@@ -247,6 +247,9 @@ def test_a_discovered_agent_gets_its_pod_even_afterwards(daemon, pod, root):
         until(lambda: daemon.events(op="discovery", namespace="shop", container="main"))
         found = agent_with(daemon, process.pid)
         assert (found.node, found.pod, found.image) == ("guest", "job", "bot:1")
+        daemon.stop()
+        daemon.start()
+        assert agent_with(daemon, process.pid).instance == found.instance
 
 
 def test_a_quarantine_awaits_the_next_container(daemon, pod):
