@@ -80,7 +80,8 @@ class Reports:
 def _describe(event: Event, place: Place, passed_over: int) -> dict[str, Any]:
     verdict = event.verdict if event.enforced else f"{event.verdict}, only observed"
     rule = f" by rule {event.rule}" if event.rule else ""
-    act = " ".join(filter(None, (event.agent, event.op, _printable(event.target))))
+    target = "" if event.target == event.agent else _printable(event.target)
+    act = " ".join(filter(None, (event.agent, event.op, target)))
     message = f"{act}: {verdict}{rule}. {_printable(event.reason)}".rstrip()
     message += f" (event {event.id} on {event.node}"
     message += f"; {passed_over} earlier ones are only in its log)" if passed_over else ")"

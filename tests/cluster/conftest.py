@@ -56,7 +56,8 @@ def cluster(tmp_path_factory):
         node = f"--node-ip={ADDRESS}", f"--hostname-override={NODE}"
         pem = cluster.directory / "server.pem"
         keys = f"--tls-cert-file={pem}", f"--tls-private-key-file={pem}"
-        cluster.spawn(BIN / "kubelet", access, f"--config={config}", *node, *keys, env=env)
+        logs = "--minimum-container-ttl-duration=1h"  # keeps those of a container that crashed
+        cluster.spawn(BIN / "kubelet", access, f"--config={config}", *node, *keys, logs, env=env)
         alone = access, "--leader-elect=false", "--secure-port=0"
         controllers = f"--controllers={','.join(CONTROLLERS)}", f"--root-ca-file={cluster.ca}"
         cluster.spawn(BIN / "kube-controller-manager", *alone, *controllers)

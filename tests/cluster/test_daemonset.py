@@ -213,8 +213,8 @@ def test_a_rolling_update_leaves_no_gap_and_restarts_no_workload(cluster):
     assert outcomes(cluster, "agents")["trier"] == "running"
     assert agent("trier").instance == instance
     assert not events(op="gap")
-    times = [each["time"] for each in events(verdict="deny", container="trier")]
-    until(lambda: len(events(verdict="deny", container="trier")) > len(times))
+    refusals = len(events(verdict="deny", container="trier"))
+    until(lambda: len(events(verdict="deny", container="trier")) > refusals)
 
 
 def test_a_new_configmap_is_loaded_and_adopts_a_running_pod(cluster):
