@@ -1,5 +1,6 @@
 """Build step: compiles the BPF programs and generates the gRPC code into the package."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,8 @@ OBJECTS = {
     "fmod_ret": ["sensor.bpf.c", "-DFMOD_RET"],
     "survey": ["survey.bpf.c"],
 }
+# What the bcc sensor compiles on the node.
+SOURCES = ["abi.h", "bcc.h", "bcc.c"]
 CLANG = [
     "ziglang",
     "clang",
@@ -35,6 +38,8 @@ class Compile(BuildHookInterface):
         for name, source in OBJECTS.items():
             output = root / "ebpf_agent" / "kernel" / f"{name}.bpf.o"
             run(root / "bpf", *CLANG, "-fdebug-compilation-dir=.", "-c", *source, "-o", output)
+        for name in SOURCES:
+            shutil.copy(root / "bpf" / name, root / "ebpf_agent" / "kernel" / "bcc")
         outputs = [
             f"--{kind}_out={root}" for kind in ("python", "grpc_python", "mypy", "mypy_grpc")
         ]

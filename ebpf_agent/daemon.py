@@ -12,9 +12,9 @@ from importlib.metadata import version
 from os import getpid
 from pathlib import Path
 
-from ebpf_agent import paths, supervision
+from ebpf_agent import hindsight, paths, supervision
 from ebpf_agent.abi import Action, PleaKind
-from ebpf_agent.agents import cgroups, processes
+from ebpf_agent.agents import processes
 from ebpf_agent.agents.controls import Controls
 from ebpf_agent.agents.deadlines import Deadlines
 from ebpf_agent.agents.discovery import Discovery
@@ -39,10 +39,11 @@ from ebpf_agent.deciders.panel import Panel
 from ebpf_agent.deciders.pool import Surroundings
 from ebpf_agent.deciders.reviews import Reviews
 from ebpf_agent.errors import Error
-from ebpf_agent.kernel import host, pins, sensor
+from ebpf_agent.kernel import loading, pins
 from ebpf_agent.kernel.generations import Generations
 from ebpf_agent.kernel.pleas import Pleas
 from ebpf_agent.kernel.resolution import Resolution
+from ebpf_agent.kernel.sensor import Sensor
 from ebpf_agent.kubernetes import Kubernetes
 from ebpf_agent.policy.compiler import compile_policy
 from ebpf_agent.policy.loader import Policy, Protected, load
@@ -58,26 +59,17 @@ def run(
 ) -> None:
     logging.basicConfig(format="ebpf-agent: %(message)s", level=logging.INFO)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a policy to reload
-    for check in host.check_privileges, host.check_library, host.check_kernel:
-        check()
+    loading.check_host(sensor_kind)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     watch, protected = Watch(policy), _own_files(state_dir)
     first = load(policy, protect=protected)
-    with pins.claim() as pinned:
-        kind, facts = host.survey(sensor_kind)
-        host.check_preemption(kind, facts)
-        with closing(_open_store(state_dir)) as store, sensor.load(kind, facts, pinned) as loaded:
-            daemon = Daemon(loaded, pinned, store, node, watch, protected, state_dir, settings)
-            asyncio.run(daemon.run(first))
-
-
-def unload() -> str:
-    host.check_privileges()
-    if pins.remove():
-        cgroups.thaw_all()
-        return "Unloaded. Any agent that still runs is now an ordinary process."
-    return "Nothing was loaded."
+    with (
+        loading.load(sensor_kind, first) as (loaded, notes),
+        closing(_open_store(state_dir)) as store,
+    ):
+        daemon = Daemon(loaded, notes, store, node, watch, protected, state_dir, settings)
+        asyncio.run(daemon.run(first))
 
 
 def _open_store(state_dir: Path) -> Store:
@@ -104,8 +96,8 @@ class Daemon:
 
     def __init__(
         self,
-        loaded: sensor.Sensor,
-        pinned: pins.Pins,
+        loaded: Sensor,
+        notes: pins.Notes,
         store: Store,
         node: str,
         watch: Watch,
@@ -114,14 +106,15 @@ class Daemon:
         settings: Settings,
     ) -> None:
         self.store = store
-        self._sensor, self._pins, self._node = loaded, pinned, node
+        self._sensor, self._node = loaded, node
         self._watch, self._protected = watch, protected
         self._policy_error = ""
         self._reloading = asyncio.Lock()
-        self._registry = Registry(loaded, pinned.notes)
-        self._generations = Generations(loaded, pinned.notes)
+        self._registry = Registry(loaded, notes)
+        self._generations = Generations(loaded, notes)
         decoder = Decoder(node, self._registry.instances, self._generations.by_number)
-        self._recorder = Recorder(loaded, store, decoder, node, self._act)
+        recording = hindsight.LateRecorder if loaded.after_the_fact else Recorder
+        self._recorder = recording(loaded, store, decoder, node, self._act)
         self.controls = Controls(loaded, self._registry, state_dir, self._recorder.note)
         self._egress = Egress(loaded, self._registry, self._recorder.note)
         self._resolution = Resolution(loaded)
@@ -129,7 +122,11 @@ class Daemon:
         self._enroller = Enroller(registry, self._generations, self._announce)
         self._upkeep = Upkeep(settings, store, recorder, self.status)
         self._approvals = Approvals(node, registry.instances, recorder.note)
-        self._discovery = Discovery(loaded, registry, self._enroller, recorder, state_dir, node)
+        self._discovery = (
+            hindsight.NoDiscovery()
+            if loaded.after_the_fact
+            else Discovery(loaded, registry, self._enroller, recorder, state_dir, node)
+        )
         self._assembly = Assembly(
             registry, self._enroller, self.controls, recorder, store, state_dir, node
         )
@@ -153,7 +150,7 @@ class Daemon:
     async def run(self, policy: Policy) -> None:
         self._panel.seat(await self._panel.prepare(policy.deciders))  # for records that have waited
         await self._install(policy, new_deciders=False)
-        self._pins.replace_links(self._sensor.attach())
+        self._sensor.attach()
         self._registry.strike(self._registry.doomed())
         self._select(policy)
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
@@ -162,6 +159,7 @@ class Daemon:
             loop.add_signal_handler(signal.SIGTERM, stop.set)
             loop.add_signal_handler(signal.SIGINT, stop.set)
             chores = [
+                self._sensor.run(self._note_gap),
                 self._recorder.run(),
                 self._sweep_for_ever(),
                 self._follow(),
@@ -186,7 +184,10 @@ class Daemon:
         await self._reviews.close()
         await self._panel.close()
         await self._upkeep.close()
-        log.info("stopped; the kernel goes on enforcing until `ebpf-agent unload`")
+        if self._sensor.after_the_fact:
+            log.warning("stopped; nothing watches the agents until the next daemon starts")
+        else:
+            log.info("stopped; the kernel goes on enforcing until `ebpf-agent unload`")
 
     # Policy
 
@@ -212,6 +213,7 @@ class Daemon:
     async def _install(self, policy: Policy, *, new_deciders: bool) -> None:
         generations, registry = self._generations, self._registry
         changed = not generations.by_number or policy.digest != generations.current.digest
+        self._sensor.check(policy)
         check_spares_daemon(policy)
         self._kubernetes.check(policy)
         numbers = generations.numbering(policy)
@@ -287,7 +289,8 @@ class Daemon:
 
     def _policed(self, instance: Instance) -> AgentInfo:
         """`ungoverned` has its say over a claimant before that hears from us."""
-        self._discovery.actions.police(instance)
+        if isinstance(self._discovery, Discovery):
+            self._discovery.actions.police(instance)
         return self.controls.info(self._registry.instances[instance.number], [instance.pid])
 
     def _announce(self, step: str, instance: Instance) -> None:
@@ -317,6 +320,8 @@ class Daemon:
             self._egress.apply_marks(record.instance)
         elif record.instance and record.action == Action.KILL_AGENT:
             self._registry.strike([record.instance.number])
+        elif record.action == Action.KILL and self._sensor.after_the_fact:
+            hindsight.kill(self._registry, record)
         elif record.instance and record.action >= Action.DENY:
             if record.action == Action.KILL:
                 self._registry.kill_process(record.event.pid, record.birth)
@@ -341,6 +346,8 @@ class Daemon:
             self._newcomers.welcome()  # in case the ring of pleas was full
             if self._registry.instances:
                 self._sweep()
+                if self._sensor.after_the_fact and (doomed := self._registry.doomed()):
+                    self._registry.strike(doomed)  # nothing has kept them from forking
                 self._recorder.record_skipped_hooks()
                 self._resolution.follow_own_view()
 
@@ -358,12 +365,16 @@ class Daemon:
         policy = self._generations.current.digest
         self._recorder.note(op, instance, uid=instance.owner, policy=policy, **fields)
 
+    def _note_gap(self, reason: str, *, count: int = 1, instance: int = 0) -> None:
+        whose = self._registry.instances.get(instance)
+        self._recorder.note("gap", whose, verdict="flag", reason=reason, count=count)
+
     def status(self) -> Status:
         self._sweep()
         current = self._generations.current
         return Status(
             sensor=self._sensor.kind,
-            enforcing=True,  # the API opens only once the canary has been refused
+            enforcing=True,  # the API opens only once the canary has been caught
             node=self._node,
             policy=current.digest,
             policy_file=str(self._watch.path) if self._watch.path else None,

@@ -141,17 +141,17 @@ class Registry:
 
     def forks(self, numbers: Collection[int]) -> list[int]:
         """Changes whenever one of the instances forks."""
-        return [self._sensor.agent(number).forks for number in numbers]
+        return list(map(self._sensor.forks, numbers))
 
     def finished(self) -> list[Instance]:
         """The instances that have no process left, nor a sub-agent with one."""
-        forks = {number: self._sensor.agent(number).forks for number in self.instances}
+        forks = {number: self._sensor.forks(number) for number in self.instances}
         idle = self._without(self.instances, self.members())
         if idle:
             # One scan can miss a chain of processes that each fork and exit. Two can't, unless
             # there was a fork meanwhile.
             alive = set(self.members())
-            alive |= {n for n in idle if self._sensor.agent(n).forks != forks[n]}
+            alive |= {n for n in idle if self._sensor.forks(n) != forks[n]}
             idle = self._without(idle, alive)
         return [self.instances[number] for number in sorted(idle, reverse=True)]
 

@@ -9,6 +9,15 @@ import click
 from ebpf_agent.cli.log_options import log_options, state_dir_option
 from ebpf_agent.cli.output import print_lines
 
+sensor_option = click.option(
+    "--sensor",
+    type=click.Choice(["auto", "lsm", "fmod_ret", "bcc"], case_sensitive=False),
+    default="auto",
+    envvar="EBPF_AGENT_SENSOR",
+    show_envvar=True,
+    help="How to attach to the kernel. auto never means bcc, which can only kill after the fact.",
+)
+
 
 @click.command(context_settings={"show_default": True})
 @click.option(
@@ -19,14 +28,7 @@ from ebpf_agent.cli.output import print_lines
     help="The policy. Without one there is only the built-in baseline profile.",
 )
 @state_dir_option
-@click.option(
-    "--sensor",
-    type=click.Choice(["auto", "lsm", "fmod_ret"], case_sensitive=False),
-    default="auto",
-    envvar="EBPF_AGENT_SENSOR",
-    show_envvar=True,
-    help="How to attach to the kernel.",
-)
+@sensor_option
 @click.option(
     "--node",
     metavar="NAME",
@@ -49,13 +51,14 @@ def daemon(policy: Path | None, state_dir: Path, sensor: str, node: str, **log: 
 
 
 @click.command()
+@sensor_option
 @click.pass_context
-def doctor(context: click.Context) -> None:
+def doctor(context: click.Context, sensor: str) -> None:
     """Check what this host can do, and say how to mend the rest."""
     from ebpf_agent.kernel.doctor import examine
 
     healthy = True
-    for finding in examine():
+    for finding in examine() if sensor == "auto" else examine(sensor):
         first, *rest = finding.detail.split("\n")
         print_lines([f"{'ok' if finding.ok else 'FAIL':4}  {finding.name}: {first}"])
         print_lines(f"      {line}" for line in rest)
@@ -66,6 +69,6 @@ def doctor(context: click.Context) -> None:
 @click.command()
 def unload() -> None:
     """Remove everything of ours from the kernel."""
-    import ebpf_agent.daemon
+    from ebpf_agent.kernel import loading
 
-    print_lines([ebpf_agent.daemon.unload()])
+    print_lines([loading.unload()])

@@ -10,6 +10,7 @@ from ebpf_agent.api.dial import UnavailableError
 from ebpf_agent.cli.options import json_option
 from ebpf_agent.cli.output import count, print_json, print_table
 from ebpf_agent.durations import parse_duration
+from ebpf_agent.kernel import bcc
 
 
 @click.command()
@@ -60,6 +61,7 @@ def _rows(state: Status) -> list[tuple[str, str]]:
     return [
         ("daemon", f"version {state.version}, pid {state.pid}, on {state.node}"),
         ("sensor", f"{state.sensor}, {'enforcing' if state.enforcing else 'NOT enforcing'}"),
+        *(("", line) for line in bcc.LIMITS if state.sensor == bcc.TITLE),
         ("policy", describe_policy(state)),
         *(("", line) for line in failure.splitlines()),
         ("agents", str(state.agents)),

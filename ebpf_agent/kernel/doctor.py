@@ -1,11 +1,12 @@
 """Tries all that the daemon needs of this host, without disturbing one that runs."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from ebpf_agent import abi
 from ebpf_agent.errors import Error
-from ebpf_agent.kernel import host, sensor
+from ebpf_agent.kernel import bcc, core, host
 
 
 class Finding(NamedTuple):
@@ -14,7 +15,11 @@ class Finding(NamedTuple):
     detail: str
 
 
-def examine() -> Iterator[Finding]:
+def examine(wanted: str = "auto") -> Iterator[Finding]:
+    return _examine_bcc() if wanted == bcc.NAME else _examine_core(wanted)
+
+
+def _examine_core(wanted: str) -> Iterator[Finding]:
     basics = [
         _finding("privileges", host.check_privileges),
         _finding("libbpf", host.check_library),
@@ -24,7 +29,7 @@ def examine() -> Iterator[Finding]:
     if not all(finding.ok for finding in basics):
         return
     try:
-        kind, facts = host.survey()
+        kind, facts = host.survey(wanted)
     except Error as error:
         yield Finding("sensor", False, str(error))
         return
@@ -41,8 +46,27 @@ def examine() -> Iterator[Finding]:
 
 
 def _enforce(kind: str, facts: abi.Host) -> str:
-    with sensor.load(kind, facts, pins=None) as trial:
-        return f"denied, with all {len(trial.attach())} hooks attached"
+    with core.load(kind, facts, pins=None) as trial:
+        return f"denied, with all {trial.attach()} hooks attached"
+
+
+def _examine_bcc() -> Iterator[Finding]:
+    from ebpf_agent.kernel.bcc import fitness, probes, sensor
+
+    def observe() -> str:
+        with ExitStack() as stack:
+            sensor.prove(trial := probes.Probes(stack))
+            return f"seen but not denied, with all {trial.hooks} hooks attached"
+
+    basics = [
+        _finding("privileges", host.check_privileges),
+        _finding("bcc", fitness.check_library),
+        _finding("kernel", fitness.check_kernel),
+    ]
+    yield from basics
+    if all(finding.ok for finding in basics):
+        yield Finding("sensor", True, "\n".join([bcc.TITLE, *bcc.LIMITS]))
+        yield _finding("canary", observe)
 
 
 def _finding(name: str, check: Callable[[], str]) -> Finding:

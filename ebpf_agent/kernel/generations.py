@@ -5,7 +5,7 @@ from itertools import count
 
 import msgspec
 
-from ebpf_agent.abi import MAX_MARKS, Tables
+from ebpf_agent.abi import MAX_MARKS
 from ebpf_agent.errors import Error, InputError
 from ebpf_agent.kernel.pins import Notes
 from ebpf_agent.kernel.sensor import Sensor
@@ -84,14 +84,9 @@ class Generations:
             assignments,
             era,
         )
-
-        def fill(tables: Tables) -> None:
-            compiled.write(tables)
-            tables.era = era
-
         self._notes.write(f"policy-{number}", generation)
         try:
-            self._sensor.install(number, fill, policy.links)
+            self._sensor.install(number, era, policy, compiled)
         except OSError as error:
             self._notes.remove(f"policy-{number}")
             raise Error(f"the kernel would not take the policy: {error.strerror}") from error

@@ -13,6 +13,7 @@ SENSORS = ("lsm", "fmod_ret")
 _CAPABILITIES = {"CAP_KILL": 5, "CAP_SYS_PTRACE": 19, "CAP_SYS_ADMIN": 21}
 _PREEMPT_VOLUNTARY = 1
 _ENABLE_LSM = "add bpf to the lsm= list on the kernel's command line"
+_OR_BCC = "Or accept verdicts after the fact, with `--sensor bcc`."
 
 
 def check_privileges() -> str:
@@ -32,12 +33,12 @@ def check_library() -> str:
 
 def check_kernel() -> str:
     release = os.uname().release
-    if _version() < (6, 1):
-        raise Error(f"Linux {release} is too old. Boot 6.1 or later.")
+    if version() < (6, 1):
+        raise Error(f"Linux {release} is too old. Boot 6.1 or later. {_OR_BCC}")
     if not Path("/sys/kernel/btf/vmlinux").exists():
         raise Error(
             "the kernel has no BTF at /sys/kernel/btf/vmlinux. "
-            "Mount sysfs, or boot a kernel built with CONFIG_DEBUG_INFO_BTF."
+            f"Mount sysfs, or boot a kernel built with CONFIG_DEBUG_INFO_BTF. {_OR_BCC}"
         )
     return f"Linux {release}, with BTF"
 
@@ -50,7 +51,9 @@ def survey(wanted: str = "auto") -> tuple[str, abi.Host]:
             return sensor, _try(sensor)
         except (Error, OSError) as error:
             failures.append(f"{sensor}: {error}")
-    raise Error(f"no sensor works here ({'; '.join(failures)}). To mend that, {_ENABLE_LSM}.")
+    raise Error(
+        f"no sensor works here ({'; '.join(failures)}). To mend that, {_ENABLE_LSM}. {_OR_BCC}"
+    )
 
 
 def is_preemptible(host: abi.Host) -> bool:
@@ -68,9 +71,9 @@ def check_preemption(sensor: str, host: abi.Host) -> str:
     6.2 it also hides their task storage. Either would let an agent through."""
     if not is_preemptible(host):
         return "hooks are not preempted"
-    if sensor == "lsm" and _version() >= (6, 2):
+    if sensor == "lsm" and version() >= (6, 2):
         return "hooks may be preempted, which this sensor withstands"
-    other = _ENABLE_LSM if _version() >= (6, 2) else "use the BPF LSM on Linux 6.2 or later"
+    other = _ENABLE_LSM if version() >= (6, 2) else "use the BPF LSM on Linux 6.2 or later"
     raise Error(
         f"under full preemption the {sensor} sensor could let a denied operation through. "
         f"Boot with preempt=voluntary, or {other}."
@@ -92,5 +95,5 @@ def _try(sensor: str) -> abi.Host:
     raise Error("it attaches but never runs")
 
 
-def _version() -> tuple[int, ...]:
+def version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))

@@ -32,23 +32,32 @@ class Notes:
         content = json.dumps(msgspec.to_builtins(value)).encode()  # json keeps undecodable paths
         draft = self._directory / "draft"
         draft.unlink(missing_ok=True)
-        with Map.cell(len(content)) as note, note.memory() as memory:
-            memory[:] = content
-            note.pin(draft)
+        self._put(draft, content)
         draft.replace(self._directory / name)
 
     def read(self, pattern: str, kind: type[Note]) -> Iterator[Note]:
         for path in self._directory.glob(pattern):
-            with Map.pinned(path) as note, note.memory() as memory:
-                yield msgspec.convert(json.loads(memory[:]), kind)
+            yield msgspec.convert(json.loads(self._get(path)), kind)
 
     def remove(self, name: str) -> None:
         (self._directory / name).unlink(missing_ok=True)
+
+    def _put(self, path: Path, content: bytes) -> None:
+        with Map.cell(len(content)) as note, note.memory() as memory:
+            memory[:] = content
+            note.pin(path)
+
+    def _get(self, path: Path) -> bytes:
+        with Map.pinned(path) as note, note.memory() as memory:
+            return memory[:]
 
 
 class Pins:
     def __init__(self) -> None:
         self.notes = Notes(DIRECTORY / "notes")
+
+    def has_programs(self) -> bool:
+        return any(DIRECTORY.glob("programs-*"))
 
     def map(self, name: str) -> Map | None:
         path = DIRECTORY / name

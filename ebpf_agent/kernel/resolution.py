@@ -58,10 +58,10 @@ def parse_resolvers(text: str) -> abi.Resolvers:
     suffixes: list[str] = []
     for keyword, *values in _lines(text):
         if keyword == "nameserver" and (address := _address(values[0])):
-            addresses.append(_packed(_LOOPBACK if address.is_unspecified else address))
+            addresses.append(packed(_LOOPBACK if address.is_unspecified else address))
         elif keyword in ("search", "domain"):
             suffixes = values[: abi.MAX_SUFFIXES]
-    addresses = addresses[: abi.MAX_RESOLVERS] or [_packed(_LOOPBACK)]
+    addresses = addresses[: abi.MAX_RESOLVERS] or [packed(_LOOPBACK)]
     resolvers = abi.Resolvers(len(addresses), len(suffixes))
     resolvers.addresses[: len(addresses)] = list(map(abi.Address.from_buffer_copy, addresses))
     resolvers.suffixes[: len(suffixes)] = list(map(_name, suffixes))
@@ -73,12 +73,12 @@ def parse_hosts(text: str) -> dict[bytes, abi.HostNames]:
     for first, *names in _lines(text):
         # Block lists map names to 0.0.0.0, which is no peer.
         if (address := _address(first)) and not address.is_unspecified:
-            found[_packed(address)] += map(str.lower, names)
+            found[packed(address)] += map(str.lower, names)
     hosts = {}
-    for packed, names in list(found.items())[:_MAX_ADDRESSES]:
+    for key, names in list(found.items())[:_MAX_ADDRESSES]:
         kept = list(dict.fromkeys(names))[: abi.MAX_HOSTS_PER_ADDRESS]
-        hosts[packed] = abi.HostNames(len(kept))
-        hosts[packed].names[: len(kept)] = list(map(_name, reversed(kept)))  # last is preferred
+        hosts[key] = abi.HostNames(len(kept))
+        hosts[key].names[: len(kept)] = list(map(_name, reversed(kept)))  # last is preferred
     return hosts
 
 
@@ -93,7 +93,7 @@ def _address(text: str) -> IPv4Address | IPv6Address | None:
         return None
 
 
-def _packed(address: IPv4Address | IPv6Address) -> bytes:
+def packed(address: IPv4Address | IPv6Address) -> bytes:
     return (
         (b"\xff\xff" + address.packed).rjust(16, b"\0") if address.version == 4 else address.packed
     )

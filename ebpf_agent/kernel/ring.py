@@ -2,12 +2,29 @@
 
 import mmap
 import struct
+from typing import Protocol
 
 from ebpf_agent.kernel.libbpf import Map
 
 _HEADER = struct.Struct("<I4x")
 _BUSY = 1 << 31
 _DISCARDED = 1 << 30
+
+
+class Records(Protocol):
+    """A ring, or what stands in for one."""
+
+    fd: int  # readable when there may be records
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+    def read(self, most: int) -> tuple[list[bytes], int]: ...
+
+    def consume(self, position: int) -> None: ...
 
 
 class Ring:

@@ -1,124 +1,84 @@
-"""The loaded programs, and the daemon's side of their maps."""
+"""What the rest of the daemon knows of a sensor. core.py and bcc/ are the two kinds."""
 
 import ctypes
 import os
-import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from ctypes import c_int, c_uint32
-
-import msgspec
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from ctypes import c_uint32
+from typing import Protocol
 
 from ebpf_agent import abi
 from ebpf_agent.errors import Error
-from ebpf_agent.kernel import filesystems, host, libbpf
-from ebpf_agent.kernel.pins import Pins
-from ebpf_agent.kernel.ring import Ring
+from ebpf_agent.kernel.libbpf import Map
+from ebpf_agent.kernel.ring import Records
+from ebpf_agent.policy.compiler import Compiled
+from ebpf_agent.policy.model import Policy
 
 # Raise this when a lasting map or a note changes its layout.
 FORMAT = 2
 
-_LASTING_MAPS = (
-    *("tags", "scripts", "callers", "askers", "agents", "workspaces", "servers"),
-    *("policy", "links", "events", "recorded", "counters"),
-    *("watched", "resolvers", "hosts_files", "answers", "questions", "containers"),
-)
-_PACKET_PROGRAMS = ("sent", "received")  # how their names end
-_OPTIONAL = "optional_"
-_PREEMPTED_TASKS = 96  # that may be inside a hook at once, beyond one a CPU
+Slots = abi.Agent * abi.MAX_AGENTS
+CANARY = 0xFFFFFFFF  # the number of no instance
 
 
-class _Origin(msgspec.Struct):
-    """What is fixed when the lasting maps are made."""
-
-    format: int
-    name: str
-    seed: int
+class GapListener(Protocol):
+    def __call__(self, reason: str, *, count: int = 1, instance: int = 0) -> None: ...
 
 
-class Sensor:
-    def __init__(
-        self, kind: str, origin: str, daemon: int, programs: libbpf.Object, stack: ExitStack
-    ) -> None:
-        self.kind = kind
-        self.origin = origin  # tells this ring's positions from those of an earlier boot
-        self.daemon = daemon  # our pid, as the kernel knows it
-        self._programs, self._stack = programs, stack
-        self.maps = {name: stack.enter_context(programs.map(name)) for name in _LASTING_MAPS}
-        self.ring = Ring(self.maps["events"], programs.capacity("events"))
-        self.counters = abi.Counters.from_buffer(self.maps["counters"].memory())
-        slots = abi.Agent * abi.MAX_AGENTS
-        self._agents = slots.from_buffer(self.maps["agents"].memory(ctypes.sizeof(slots)))
-        self._members = stack.enter_context(programs.programs.pop("members").attach())
-        self._reserve = programs.programs.pop("reserve")
-        self.set_clock()
+class Sensor(ABC):
+    kind: str
+    after_the_fact = False  # it refuses nothing, and leaves killing to the daemon
+    origin: str  # tells this ring's positions from those of an earlier one
+    daemon: int  # our pid, as the kernel knows it
+    maps: Mapping[str, Map]
+    ring: Records
+    counters: abi.Counters
+    _agents: "ctypes.Array[abi.Agent]"
 
-    def own_map(self, name: str) -> libbpf.Map:
+    @abstractmethod
+    def own_map(self, name: str) -> Map:
         """A map that goes when the next daemon replaces these programs."""
-        return self._stack.enter_context(self._programs.map(name))
 
-    def own_ring(self, name: str) -> Ring:
-        return Ring(self.own_map(name), self._programs.capacity(name))
+    @abstractmethod
+    def own_ring(self, name: str) -> Records: ...
 
-    def attach(self) -> dict[str, libbpf.Link]:
-        links = {}
-        root = self._stack.enter_context(
-            libbpf.Handle(os.open(filesystems.root_cgroup(), os.O_RDONLY))
-        )
-        for name, program in self._programs.programs.items():
-            try:
-                link = program.attach(root.fd if name.endswith(_PACKET_PROGRAMS) else None)
-                links[name] = self._stack.enter_context(link)
-            except OSError as error:
-                raise Error(
-                    f"the kernel would not attach {name}: {error.strerror}. "
-                    "Run `ebpf-agent doctor`."
-                ) from error
-        self._prove()
-        return links
+    @abstractmethod
+    def check(self, policy: Policy) -> None:
+        """Refuses a policy that it can't honour."""
 
-    def _prove(self) -> None:
-        """A process whose tag names no agent may open nothing."""
-        ready, go = os.pipe()
-        if not (canary := os.fork()):
-            try:
-                os.close(go)
-                os.read(ready, 1)
-                os.open("/", os.O_RDONLY)
-            except PermissionError:
-                os._exit(0)
-            finally:
-                os._exit(1)
-        with libbpf.Handle(ready), libbpf.Handle(go), libbpf.Handle(os.pidfd_open(canary)) as pidfd:
-            self.set_tag(pidfd.fd, abi.Tag(instance=0xFFFFFFFF))
-        if os.waitpid(canary, 0)[1]:
-            raise Error(f"the {self.kind} sensor is attached, but let its canary through")
+    @abstractmethod
+    def install(self, generation: int, era: int, policy: Policy, compiled: Compiled) -> None:
+        """Puts new tables in force at one stroke. When it returns, nothing uses the old ones."""
 
-    def skipped_hooks(self) -> int:
-        return sum(program.misses() for program in self._programs.programs.values())
+    @abstractmethod
+    def attach(self) -> int:
+        """Takes over from the last daemon, proved by a canary. Returns how many hooks it has."""
 
-    def install(
-        self,
-        generation: int,
-        fill: Callable[[abi.Tables], None],
-        links: Mapping[tuple[int, int], Sequence[bytes]],
-    ) -> None:
-        """Puts new tables in force at one stroke. When it returns, no hook uses the old ones."""
-        wanted = set()
-        for (device, inode), names in links.items():
-            for index, name in enumerate(names):
-                key = abi.LinkKey(inode, device, index)
-                self.maps["links"].set(key, _text(name))
-                wanted.add(bytes(key))
-        with libbpf.Map.cell(ctypes.sizeof(abi.Tables)) as cell:
-            tables = abi.Tables.from_buffer(cell.memory())
-            fill(tables)
-            tables.generation = generation
-            self.maps["policy"].set(c_uint32(0), c_int(cell.fd))
-        for key in list(self.maps["links"].keys(abi.LinkKey)):
-            if bytes(key) not in wanted:
-                self.maps["links"].discard(key)
+    @abstractmethod
+    async def run(self, on_gap: GapListener) -> None:
+        """Its own chores, if it has any."""
+
+    @abstractmethod
+    def skipped_hooks(self) -> int: ...
+
+    @abstractmethod
+    def reserve(self) -> int:
+        """The number of a new instance, whose slot is now taken; 0 if none is free."""
+
+    @abstractmethod
+    def forks(self, instance: int) -> int:
+        """Changes whenever the instance forks."""
+
+    @abstractmethod
+    def tag(self, pidfd: int) -> abi.Tag | None: ...
+
+    @abstractmethod
+    def set_tag(self, pidfd: int, tag: abi.Tag) -> None: ...
+
+    @abstractmethod
+    def members(self) -> list[abi.Member]:
+        """Every live process that has a tag."""
 
     def agent(self, instance: int) -> abi.Agent:
         """The instance's slot, in place."""
@@ -127,11 +87,6 @@ class Sensor:
 
     def set_clock(self) -> None:
         self.counters.boot_time = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-
-    def reserve(self) -> int:
-        """The number of a new instance, whose slot is now taken; 0 if none is free."""
-        self._reserve.run(number := c_uint32())
-        return number.value
 
     def instances(self) -> set[int]:
         """The numbers in the slots that are filled in."""
@@ -143,81 +98,23 @@ class Sensor:
         return os.fsdecode(bytes(text.bytes)[: text.length]) if text else None
 
     def set_workspace(self, instance: int, path: str) -> None:
-        self.maps["workspaces"].set(c_uint32(instance), _text(os.fsencode(path).rstrip(b"/")))
+        self.maps["workspaces"].set(c_uint32(instance), text_of(os.fsencode(path).rstrip(b"/")))
 
     def free(self, instance: int) -> None:
         self.maps["workspaces"].discard(c_uint32(instance))
         if (slot := self.agent(instance)).taken == instance:
             slot.instance = slot.taken = 0
 
-    def tag(self, pidfd: int) -> abi.Tag | None:
-        return self.maps["tags"].get(c_int(pidfd), abi.Tag)
 
-    def set_tag(self, pidfd: int, tag: abi.Tag) -> None:
-        self.maps["tags"].set(c_int(pidfd), tag)
-
-    def members(self) -> list[abi.Member]:
-        """Every live process that has a tag."""
-        data = self._members.iterate()
-        return list((abi.Member * (len(data) // ctypes.sizeof(abi.Member))).from_buffer_copy(data))
+def check_format(found: int) -> None:
+    if found != FORMAT:
+        raise Error(
+            f"the pinned maps have format {found}, and this release reads {FORMAT}. "
+            "Run the release that made them, or `ebpf-agent unload`."
+        )
 
 
-@contextmanager
-def load(kind: str, facts: abi.Host, pins: Pins | None) -> Iterator[Sensor]:
-    """Loads the programs, onto the maps of an earlier daemon if `pins` has any."""
-    origin = _origin(pins)
-    facts.seed = origin.seed
-    facts.scratch_count = os.sysconf("SC_NPROCESSORS_CONF") + (
-        _PREEMPTED_TASKS if host.is_preemptible(facts) else 4
-    )
-    with ExitStack() as stack:
-        programs = stack.enter_context(libbpf.Object(kind))
-        programs.set_constants(".rodata.host", facts)
-        programs.resize("scratches", facts.scratch_count)
-        _leave_out_absent_hooks(programs)
-        for name in _LASTING_MAPS:
-            if pins and (existing := pins.map(name)):
-                programs.reuse(name, stack.enter_context(existing))
-        try:
-            programs.load()
-        except libbpf.LoadError as error:
-            raise Error(
-                f"the kernel refused the {kind} sensor ({error}). Use a kernel that the manual "
-                "lists, and report this one."
-            ) from error
-        sensor = Sensor(kind, origin.name, facts.daemon, programs, stack)
-        if pins:
-            for name, new in sensor.maps.items():
-                pins.keep_map(name, new)
-        yield sensor
-
-
-def _origin(pins: Pins | None) -> _Origin:
-    origin = _Origin(FORMAT, secrets.token_hex(8), secrets.randbits(64) | 1)
-    if not pins:
-        return origin
-    for earlier in pins.notes.read("origin", _Origin):
-        if earlier.format != FORMAT:
-            raise Error(
-                f"the pinned maps have format {earlier.format}, and this release reads {FORMAT}. "
-                "Run the release that made them, or `ebpf-agent unload`."
-            )
-        return earlier
-    pins.notes.write("origin", origin)
-    return origin
-
-
-def _leave_out_absent_hooks(programs: libbpf.Object) -> None:
-    optional = {
-        name.replace(_OPTIONAL, "security_"): name
-        for name in programs.programs
-        if name.startswith(_OPTIONAL)
-    }
-    for function in optional.keys() - libbpf.kernel_functions(set(optional)):
-        programs.leave_out(optional[function])
-
-
-def _text(path: bytes) -> abi.Text:
+def text_of(path: bytes) -> abi.Text:
     text = abi.Text(len(path))
     text.bytes[: len(path)] = path
     return text
