@@ -13,7 +13,7 @@ import yaml
 from ebpf_agent import abi
 from ebpf_agent.abi import Action, Op
 from ebpf_agent.errors import InputError
-from ebpf_agent.kernel.bcc import fitness, names
+from ebpf_agent.kernel.bcc import fitness, names, state
 from ebpf_agent.kernel.bcc.judge import Actor, Judge, Program
 from ebpf_agent.kernel.bcc.traces import Endpoint, Operation, Trace, TraceKind, Trait
 from ebpf_agent.policy.compiler import compile_policy
@@ -99,6 +99,12 @@ def test_baselines_exceptions(judge):
     assert judge(baseline, tmux, own_server=True) == judge(baseline, key) == []
     assert judge(baseline, tmux) == [(Action.KILL, "no-terminal-multiplexers")]
     assert judge(baseline, key, trusted=False) == [(Action.KILL, "no-ssh-keys")]
+
+
+def test_a_snapshot_is_read_back(tmp_path):
+    snapshot = state.Snapshot(1, b"\0", [b"\xff"], [(7, "/w\udcff")], [state.Process(1, 2, 7)])
+    state.FileNotes(tmp_path).write("snapshot", snapshot)
+    assert list(state.FileNotes(tmp_path).read("snapshot", state.Snapshot)) == [snapshot]
 
 
 def test_names_resolve_within_their_root(tmp_path):

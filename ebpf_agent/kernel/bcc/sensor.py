@@ -133,7 +133,7 @@ class BccSensor(Sensor):
             FORMAT,
             bytes(self.counters),
             [bytes(self.agent(number)) for number in numbers],
-            {number: path for number in numbers if (path := self.workspace(number)) is not None},
+            [(each, path) for each in numbers if (path := self.workspace(each)) is not None],
             [
                 Process(member.pid, started, member.instance)
                 for member in self.members()
@@ -149,7 +149,7 @@ class BccSensor(Sensor):
         self.counters = abi.Counters.from_buffer_copy(snapshot.counters)
         for slot in map(abi.Agent.from_buffer_copy, snapshot.slots):
             self._agents[slot.instance % abi.MAX_AGENTS] = slot
-        for number, path in snapshot.workspaces.items():
+        for number, path in snapshot.workspaces:
             self.set_workspace(number, path)
         known = [each for each in snapshot.processes if state.started(each.pid) == each.started]
         owners = {each.pid: each.instance for each in known}

@@ -27,7 +27,7 @@ class Snapshot(msgspec.Struct):
     format: int
     counters: bytes
     slots: list[bytes]
-    workspaces: dict[int, str]
+    workspaces: list[tuple[int, str]]
     processes: list[Process]
 
 
