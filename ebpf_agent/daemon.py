@@ -1,6 +1,8 @@
 """Wires the parts together, and serves them to the API."""
 
 import asyncio
+import ctypes
+import gc
 import logging
 import resource
 import signal
@@ -91,6 +93,12 @@ def _own_files(state_dir: Path) -> Protected:
     )
 
 
+def _return_memory() -> None:
+    """A load needs many times what it leaves, and glibc would keep the rest."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
 class Daemon:
     """The API's backend."""
 
@@ -153,6 +161,7 @@ class Daemon:
         self._sensor.attach()
         self._registry.strike(self._registry.doomed())
         self._select(policy)
+        _return_memory()
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         async with asyncio.TaskGroup() as group:
             loop.add_signal_handler(signal.SIGHUP, lambda: group.create_task(self._try_reload()))
@@ -207,6 +216,8 @@ class Daemon:
                     self._recorder.note("reload", verdict="deny", reason=str(error))
                 self._policy_error = str(error)
                 raise
+            finally:
+                _return_memory()
         self._policy_error = ""
         return self.status()
 

@@ -145,6 +145,8 @@ class Registry:
 
     def finished(self) -> list[Instance]:
         """The instances that have no process left, nor a sub-agent with one."""
+        if self.instances.keys() <= self.members().keys():
+            return []
         forks = {number: self._sensor.forks(number) for number in self.instances}
         idle = self._without(self.instances, self.members())
         if idle:
