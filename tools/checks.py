@@ -25,6 +25,8 @@ MORE_GUESTS = [
 # Suites that need a guest to themselves. They run with `--all`, or when a path names them.
 OWN_GUESTS = {
     "tests/hosts": Guest(systemd=True),
+    "tests/bcc": Guest(lsm=False),
+    "tests/cluster": Guest(memory="6G"),
 }
 GUEST_SECONDS = 30 * 60
 NO_TESTS_COLLECTED = 5
