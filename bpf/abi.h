@@ -27,6 +27,7 @@ enum limit {
 	MAX_SUFFIXES = 8,
 	MAX_LISTED = 16, /* rules that ask, review or mark in one operation */
 	MAX_MARKS = 64,
+	RING_SIZE = 16 << 20,
 	NO_RULE = MAX_RULES - 1, /* the implicit default: allows, and comes after every rule */
 };
 
@@ -186,8 +187,8 @@ struct tables {
 	u32 features;
 	struct selector selectors[MAX_SELECTORS];
 	struct rule rules[MAX_RULES];
+	u32 cells[MAX_CELLS]; /* not last, so that the verifier sees room for any state's columns */
 	struct profile profiles[MAX_PROFILES];
-	u32 cells[MAX_CELLS];
 };
 
 /* A file with several hard links, of which one is protected. */
@@ -239,7 +240,7 @@ struct agent {
 	u32 forks;
 	u32 holds;
 	u32 epoch; /* a change forgets which of its operations were allowed */
-	u32 pad;
+	u32 share; /* of the ring, that a root instance's tree has used: see has_room() */
 	struct birth birth;
 	u64 started; /* nanoseconds since 1970, of the root instance */
 	/* These four count only in a root instance, for its whole tree. */
@@ -427,4 +428,5 @@ struct counters {
 	/* The rest are the daemon's, kept here to outlast it. */
 	u64 events_unstored;
 	u64 losses_recorded;
+	u64 events_in_hand; /* taken from the ring, and not yet stored */
 };

@@ -2,7 +2,7 @@
 #pragma once
 #include "names.h"
 
-enum { BYTES_PER_ROUND = 8 };
+enum { BYTES_PER_ROUND = 16 };
 
 struct scanning {
 	struct matches *matches;
@@ -45,29 +45,45 @@ INLINE void add_list(struct matches *m, u32 list)
 		m->overflowed = 1;
 }
 
+INLINE const u32 *row_of(const struct tables *t, u64 state)
+{
+	return &t->cells[below(state, MAX_CELLS)];
+}
+
 static enum step scan_step(u32 round, struct scanning *scanning)
 {
 	struct matches *m = scanning->matches;
 	const struct tables *t = scanning->tables;
 	const u8 *bytes = &scanning->name->bytes[below(m->at, 2 * MAX_PATH)];
-	u64 left = m->end - m->at, state = m->state, taken = 0;
-	u32 cell = 0;
+	const u32 *row = row_of(t, m->state);
+	u32 left = m->end - m->at, taken = 0;
+	u32 move = m->state << 1; /* a cell without its tag: a state, and whether it emits */
 
+	if (!left)
+		return DONE;
 #pragma unroll
 	for (int i = 0; i < BYTES_PER_ROUND; i++) {
-		if (taken >= left || !state || cell & CELL_EMITS)
+		u64 byte = bytes[i];
+		u32 cell = row[byte];
+
+		taken = i + 1;
+		if (!is_column(cell - byte, 0))
+			cell = row[COLUMN_OTHER];
+		/* Within a wildcard, most bytes lead back to the same state. */
+		if (cell >> CELL_TAG_BITS != move) {
+			move = cell >> CELL_TAG_BITS;
+			if (move & 1 || !move)
+				break;
+			row = row_of(t, move >> 1);
+		}
+		if (taken >= left)
 			break;
-		cell = cell_at(t, state + bytes[i]);
-		if (!is_column(cell, bytes[i]))
-			cell = cell_at(t, state + COLUMN_OTHER);
-		state = cell >> CELL_VALUE_SHIFT;
-		taken++;
 	}
-	m->state = state;
+	m->state = move >> 1;
 	m->at += taken;
-	if (cell & CELL_EMITS)
-		add_list(m, column_of(t, state, COLUMN_EMIT));
-	return again_if(taken);
+	if (move & 1)
+		add_list(m, column_of(t, move >> 1, COLUMN_EMIT));
+	return again_if(move && taken < left);
 }
 
 /* Goes from `state` through the name's bytes from `at`. Returns the state that it reaches. */

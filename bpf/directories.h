@@ -1,20 +1,26 @@
-/* Remembers names, so that a file seen before costs one comparison, and its neighbour little more
- * than its last component. */
+/* Remembers names, so that a file seen before costs one comparison, and its neighbour or its
+ * neighbour's child little more than its last components. */
 #pragma once
 #include "automata.h"
+
+/* A sequence lock's count, which is odd during a change, and also if it can't be read. */
+INLINE u32 sequence_at(u64 lock)
+{
+	u32 sequence;
+
+	return bpf_probe_read_kernel(&sequence, sizeof sequence, (void *)lock) ? 1 : sequence;
+}
 
 /* Stands for how names are laid out now: it changes with every rename, mount and rmdir, since a
  * removed directory's memory and inode number may be reused. 0 while a change is under way. */
 INLINE u64 layout_print(void)
 {
+	u32 renames = sequence_at(host.rename_lock), mounts = sequence_at(host.mount_lock);
 	const struct counters *count = slot_of(&counters, 0);
-	u32 renames, mounts;
 
-	if (!count || bpf_probe_read_kernel(&renames, sizeof renames, (void *)host.rename_lock) ||
-	    bpf_probe_read_kernel(&mounts, sizeof mounts, (void *)host.mount_lock) ||
-	    (renames | mounts) & 1)
+	if (!count || (renames | mounts) & 1)
 		return 0;
-	return mix(host.seed + count->removals, (u64)renames << 32 | mounts);
+	return (mounts + count->removals) << 32 | renames; /* both terms only rise */
 }
 
 /* Adds one file, under one name, to a print. */
@@ -32,66 +38,82 @@ INLINE struct directory *directory_slot(struct scratch *s, u64 print)
 	return &s->directories[below(print, KNOWN_DIRECTORIES)];
 }
 
-/* Scans s->target from `at`, going on from the states in s->matches. */
-INLINE void scan_on(struct scratch *s, const struct tables *t, u32 at)
+/* Scans s->target on from s->scanned to `end`, from the states in s->matches. */
+INLINE void scan_to(struct scratch *s, const struct tables *t, u32 end)
 {
 	struct matches *m = &s->matches;
 
+	s->target.end = end;
 	for (int automaton = AUTOMATON_ANCHORED; automaton <= AUTOMATON_FLOATING; automaton++)
-		m->states[automaton] = scan(m, t, &s->target, m->states[automaton], at);
+		if (m->states[automaton])
+			m->states[automaton] =
+				scan(m, t, &s->target, m->states[automaton], s->scanned);
 	m->shared = m->count;
+	s->scanned = end;
 }
 
-/* Scans the freshly resolved s->target, and remembers where its directory leaves the automata. */
-GLOBAL int scan_and_remember(struct scratch *s, const struct tables *t, u64 print, u32 leaf_length)
+/* Scans up to the last `rest` bytes of s->target, and remembers where that directory leaves the
+ * automata. */
+GLOBAL int scan_directory(struct scratch *s, const struct tables *t, u64 print, u32 rest)
 {
 	if (!s || !t)
 		return 0;
 	struct directory *known = directory_slot(s, print);
 	struct matches *m = &s->matches;
-	u32 length = length_of(&s->target) - leaf_length - 1;
+	u32 length = length_of(&s->target) - rest;
 
-	if (!print || !s->walk.plain || length >= sizeof known->path) {
-		scan_path(m, t, &s->target);
+	if (!print || length >= sizeof known->path || MAX_PATH - rest + 1 < s->scanned)
 		return 0;
-	}
-	s->target.end = MAX_PATH - leaf_length;
-	scan_path(m, t, &s->target);
-	if (m->count <= DIRECTORY_LISTS) {
-		known->print = print;
-		known->length = length;
-		known->count = m->count;
-		__builtin_memcpy(known->states, m->states, sizeof known->states);
-		__builtin_memcpy(known->lists, m->lists, sizeof known->lists);
-		bpf_probe_read_kernel(known->path, below(length, sizeof known->path),
-				      text_of(&s->target));
-	}
-	s->target.end = MAX_PATH + 2;
-	scan_on(s, t, MAX_PATH - leaf_length);
+	scan_to(s, t, MAX_PATH - rest + 1);
+	if (m->count > DIRECTORY_LISTS)
+		return 0;
+	known->print = print;
+	known->length = length;
+	known->count = m->count;
+	__builtin_memcpy(known->states, m->states, sizeof known->states);
+	__builtin_memcpy(known->lists, m->lists, sizeof known->lists);
+	bpf_probe_read_kernel(known->path, below(length, sizeof known->path), text_of(&s->target));
 	return 0;
 }
 
-/* Names and scans a file in a remembered directory. Returns whether it could. */
-INLINE int recall(struct scratch *s, const struct tables *t, u64 print, const struct dentry *dentry)
+/* Puts a remembered directory before s->target, and takes up its scan. Returns whether that is the
+ * name: a rename meanwhile could have paired the old directory with a new entry. */
+GLOBAL int recall(struct scratch *s, u64 print, u32 renames)
 {
+	if (!s || sequence_at(host.rename_lock) != renames)
+		return 0;
 	const struct directory *known = directory_slot(s, print);
 	struct matches *m = &s->matches;
 	struct name *name = &s->target;
 
-	if (!print || known->print != print)
-		return 0;
-	begin_path(name);
-	if (!prepend(name, dentry->d_name.name, dentry->d_name.len))
-		return 0;
-	u32 leaf = name->start + 1;
-
+	s->scanned = name->start + 1;
 	name->start -= known->length;
 	bpf_probe_read_kernel(text_of(name), below(known->length, sizeof known->path), known->path);
 	m->count = known->count;
 	__builtin_memcpy(m->states, known->states, sizeof known->states);
 	__builtin_memcpy(m->lists, known->lists, sizeof known->lists);
-	scan_on(s, t, leaf);
 	return 1;
+}
+
+/* Of the directory that holds an entry; 0 if the entry is at the top of its mount. */
+INLINE u64 holder_print(u64 base, const struct vfsmount *vfsmount, const struct dentry *entry)
+{
+	const struct dentry *holder = entry->d_parent;
+
+	if (address_of(entry) == address_of(vfsmount->mnt_root) ||
+	    address_of(entry) == address_of(holder))
+		return 0;
+	return mix_entry(base, address_of(vfsmount), holder, holder->d_inode);
+}
+
+INLINE int is_known(struct scratch *s, u64 print)
+{
+	return print && directory_slot(s, print)->print == print;
+}
+
+INLINE int prepend_entry(struct scratch *s, const struct dentry *entry)
+{
+	return prepend(&s->target, entry->d_name.name, entry->d_name.len);
 }
 
 /* Names a file in s->target, and scans it into s->matches. */
@@ -99,19 +121,32 @@ INLINE void locate(struct scratch *s, const struct tables *t, u64 layout,
 		   const struct vfsmount *vfsmount, const struct dentry *dentry)
 {
 	const struct dentry *parent = dentry->d_parent;
-	u64 print = 0;
+	struct matches *m = &s->matches;
+	u64 base = mix(mix(host.seed, layout), (u64)t->generation << 32 | s->walk.view);
 
-	if (layout && vfsmount && address_of(dentry) != address_of(vfsmount->mnt_root) &&
-	    address_of(dentry) != address_of(parent))
-		print = mix_entry(mix(layout, (u64)t->generation << 32 | s->walk.view),
-				  address_of(vfsmount), parent, parent->d_inode);
-	clear_matches(&s->matches);
-	/* A rename meanwhile could have paired the old directory with the new name. */
-	if (recall(s, t, print, dentry) && layout_print() == layout)
-		return;
-	clear_matches(&s->matches);
-	if (resolve(s, &s->target, address_of(vfsmount), address_of(dentry)))
-		scan_and_remember(s, t, print, dentry->d_name.len);
-	else
-		s->matches.overflowed = 1;
+	s->parent = layout && vfsmount ? holder_print(base, vfsmount, dentry) : 0;
+	clear_matches(m);
+	begin_path(&s->target);
+	if (is_known(s, s->parent) && prepend_entry(s, dentry) && recall(s, s->parent, layout))
+		return scan_to(s, t, MAX_PATH + 2);
+	s->grandparent = s->parent && vfsmount ? holder_print(base, vfsmount, parent) : 0;
+	begin_path(&s->target);
+	if (!(is_known(s, s->grandparent) && prepend_entry(s, dentry) && prepend_entry(s, parent) &&
+	      recall(s, s->grandparent, layout))) {
+		if (!resolve(s, &s->target, address_of(vfsmount), address_of(dentry))) {
+			m->overflowed = 1;
+			return;
+		}
+		m->states[AUTOMATON_ANCHORED] = t->starts[AUTOMATON_ANCHORED];
+		m->states[AUTOMATON_FLOATING] = t->starts[AUTOMATON_FLOATING];
+		s->scanned = s->target.start;
+		/* Below a directory that the view lacks, an entry may still have a name in it. */
+		if (s->target.outside || !s->walk.plain)
+			s->parent = 0;
+		else if (s->walk.plain > 1)
+			scan_directory(s, t, s->grandparent,
+				       parent->d_name.len + dentry->d_name.len + 2);
+	}
+	scan_directory(s, t, s->parent, dentry->d_name.len + 1);
+	scan_to(s, t, MAX_PATH + 2);
 }

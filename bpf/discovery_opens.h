@@ -56,7 +56,7 @@ INLINE int match_names(struct trail *trail, const struct dentry *dentry, u32 sta
 	return result & NEWS;
 }
 
-INLINE void look_at_open(u32 pid, const struct file *file)
+LOCAL void look_at_open(u32 pid, const struct file *file)
 {
 	struct trail *trail = slot_of(&trails, pid);
 	const struct dentry *dentry = file->f_path.dentry;

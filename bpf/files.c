@@ -1,10 +1,12 @@
 /* Reads, and the writes that concern one name. */
 #include "directories.h"
+#include "discovery.c"
 #include "operation.h"
 
 #define FMODE_READ 0x1
 #define FMODE_WRITE 0x2
 #define FMODE_CREATED 0x100000
+#define O_ACCMODE 0x3
 #define O_EXEC 0x20 /* the kernel's own open of a program */
 #define O_TRUNC 01000
 
@@ -28,45 +30,61 @@ INLINE int decide_file(struct operation *o, enum op op, const struct vfsmount *v
 	return finish(o, print);
 }
 
-HOOK(file_open)
+/* An agent's open that may not be a quiet one. */
+LOCAL int decide_open(struct operation *o, const struct file *file, u64 layout, u64 print)
 {
-	struct tag *tag = current_tag();
-	struct file *file = ARG(0);
-	struct operation o;
-
-	if (!tag)
-		return 0;
-	if (!admit(&o, tag))
-		return -EACCES;
-	const struct vfsmount *vfsmount = file->f_path.mnt;
-	const struct dentry *dentry = file->f_path.dentry;
 	const struct inode *inode = file->f_inode;
-	u32 mode = file->f_mode, flags = file->f_flags;
-
-	/* Before 6.5, an overlay opens its layer's file under the overlay's own path. */
-	if (flags & O_EXEC || address_of(inode) != address_of(dentry->d_inode))
-		return 0;
-	if ((inode->i_mode & S_IFMT) == S_IFBLK && GUARD(tag, OP_KERNEL, "block device"))
-		return -EACCES;
-	u64 layout = layout_print();
-	u64 print =
-		mix_entry(mix(operation_print(&o), layout), address_of(vfsmount), dentry, inode);
+	u32 mode = file->f_mode;
 	/* A file that this call created was judged by path_mknod. */
-	int writes = (mode & FMODE_WRITE || flags & O_TRUNC) && !(mode & FMODE_CREATED);
+	int writes = (mode & FMODE_WRITE || file->f_flags & O_TRUNC) && !(mode & FMODE_CREATED);
 
+	if ((inode->i_mode & S_IFMT) == S_IFBLK) {
+		if (GUARD(o->tag, OP_KERNEL, "block device"))
+			return -EACCES;
+		layout = 0; /* so that it comes here every time */
+	}
 #pragma nounroll
 	for (u32 op = OP_WRITE; op >= OP_READ; op--) {
 		u64 own = layout ? print + op : 0;
 
 		if (!(op == OP_WRITE ? writes : mode & FMODE_READ) || is_quiet(own))
 			continue;
-		int error = decide_file(&o, op, vfsmount, dentry, inode, layout, own,
-					mode & FMODE_CREATED ? STAGE_LATER : STAGE_ONLY);
+		int error = decide_file(o, op, file->f_path.mnt, file->f_path.dentry, inode, layout,
+					own, mode & FMODE_CREATED ? STAGE_LATER : STAGE_ONLY);
 
 		if (error)
-			return hook_result(error);
+			return error;
 	}
 	return 0;
+}
+
+HOOK(file_open)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct file *file = ARG(0);
+	struct operation o;
+
+	notice_open(task, file);
+	struct tag *tag = tag_of(task);
+
+	if (!tag)
+		return 0;
+	if (!admit(&o, tag))
+		return -EACCES;
+	const struct dentry *dentry = file->f_path.dentry;
+	const struct inode *inode = file->f_inode;
+	u32 flags = file->f_flags;
+
+	/* Before 6.5, an overlay opens its layer's file under the overlay's own path. */
+	if (flags & O_EXEC || address_of(inode) != address_of(dentry->d_inode))
+		return 0;
+	u64 layout = layout_print();
+	u64 print = mix_entry(mix(operation_print(&o), layout), address_of(file->f_path.mnt),
+			      dentry, inode);
+
+	if (layout && !(flags & (O_ACCMODE | O_TRUNC)) && is_quiet(print + OP_READ))
+		return 0;
+	return hook_result(decide_open(&o, file, layout, print));
 }
 
 SEC("fexit/vfs_rmdir") int after_rmdir(u64 *ctx)

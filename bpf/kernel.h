@@ -7,6 +7,8 @@
 #define INLINE static inline __attribute__((always_inline))
 /* The verifier checks a global function once, not once a call, but its pointers may be null. */
 #define GLOBAL __attribute__((noinline))
+/* Is checked at each call, so it can take kernel pointers; it keeps its stack to itself. */
+#define LOCAL static __attribute__((noinline))
 #define NULL ((void *)0)
 
 #define EACCES 13

@@ -29,8 +29,8 @@ enum map_flag { NO_PREALLOC = 1, MMAPABLE = 1 << 10 };
 	} name SEC(".maps")
 
 enum {
-	RING_SIZE = 32 << 20,
 	QUIET_SIZE = 1 << 17,
+	RECORDED_SIZE = 1 << 14,
 };
 
 const volatile struct host host SEC(".rodata.host");
@@ -45,7 +45,10 @@ MAP(counters, ARRAY, 1, MMAPABLE, u32, struct counters);
  * no reader sees half an entry. */
 MAP(quiet, ARRAY, QUIET_SIZE, 0, u32, u64);
 /* Fingerprints of the files and destinations that each instance has had recorded. */
-MAP(recorded, LRU_HASH, 1 << 16, 0, u64, u8);
+struct prints {
+	u64 newest_first[8];
+};
+MAP(recorded, ARRAY, RECORDED_SIZE, 0, u32, struct prints);
 /* The instance that listens on a Unix socket, by the socket's fingerprint. */
 MAP(servers, LRU_HASH, 4096, 0, u64, u32);
 

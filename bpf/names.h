@@ -106,6 +106,7 @@ GLOBAL int enter_mount(struct walk *w, struct name *name)
 
 INLINE enum step leave_mount(struct walk *w, struct name *name)
 {
+	w->crossed = 1;
 	if (!w->mount) {
 		u64 magic = PEEK(struct super_block, w->sb, s_magic);
 
@@ -154,6 +155,7 @@ static enum step walk_step(u32 round, struct naming *naming)
 		return DONE;
 	}
 	w->dentry = parent;
+	w->plain += !w->crossed;
 	return AGAIN;
 }
 
@@ -167,10 +169,9 @@ GLOBAL int prepend_path(struct scratch *s, struct name *name, u64 vfsmount, u64 
 
 	s->walk.mount = vfsmount ? mount_of(vfsmount) : 0;
 	s->walk.dentry = dentry;
-	s->walk.in_view = s->walk.resolved = 0;
+	s->walk.in_view = s->walk.resolved = s->walk.plain = s->walk.crossed = 0;
 	if (!enter_mount(&s->walk, name))
 		return 0;
-	s->walk.plain = s->walk.root != dentry;
 	bpf_loop(MAX_WALK, walk_step, &naming, 0);
 	return s->walk.resolved;
 }

@@ -2,7 +2,8 @@
 #pragma once
 #include "verdicts.h"
 
-enum { RING_BYTES_WAITING = 0 }; /* a question for bpf_ringbuf_query */
+enum { RING_BYTES_WAITING = 0, RING_BYTES_CONSUMED = 2 }; /* questions for bpf_ringbuf_query */
+enum { RESERVE = RING_SIZE / 8, SHARE = RESERVE / 16 };
 
 static enum step mix_word(u32 index, struct judging *j)
 {
@@ -40,9 +41,21 @@ INLINE int is_news(struct scratch *s)
 		return 1;
 	s->print = mix(host.seed, (u64)s->op << 32 | s->instance);
 	bpf_loop((length_of(&s->target) + 7) / 8, mix_word, &judging, 0);
-	u64 key = s->event.flags & EVENT_HOST ? mix_host(s, s->print) : s->print;
+	u64 print = s->event.flags & EVENT_HOST ? mix_host(s, s->print) : s->print;
+	const struct prints *known = slot_of(&recorded, print % RECORDED_SIZE);
 
-	return !bpf_map_lookup_elem(&recorded, &key);
+	for (int i = 0; known && i < sizeof *known / sizeof print; i++)
+		if (known->newest_first[i] == print)
+			return 0;
+	return 1;
+}
+
+INLINE void note_recorded(u64 print)
+{
+	struct prints *known = slot_of(&recorded, print % RECORDED_SIZE);
+
+	for (int i = sizeof *known / sizeof print - 1; known && i >= 0; i--)
+		known->newest_first[i] = i ? known->newest_first[i - 1] : print;
 }
 
 INLINE u32 append(struct scratch *s, u32 at, struct name *name)
@@ -109,6 +122,31 @@ INLINE u32 text_length(const struct event *e)
 	return e->args_length + e->target_length + e->program_length + e->cwd_length;
 }
 
+/* Allowed operations may fill three quarters of the ring, and violations all but the reserve. Of
+ * that, each tree of agents has a share, so that one's flood can't hide another's violation. A
+ * share is renewed whenever the daemon has read the reserve's worth. */
+INLINE int has_room(const struct scratch *s, u32 action, u32 size)
+{
+	u64 waiting = bpf_ringbuf_query(&events, RING_BYTES_WAITING);
+
+	if (s->event.op == OP_MARK || waiting < RING_SIZE / 4 * 3)
+		return 1;
+	if (action == ACTION_ALLOW || waiting < RING_SIZE - RESERVE)
+		return action != ACTION_ALLOW;
+	struct agent *root = agent_at(s->root);
+	/* The period and the bytes used in it share a word, in which the bytes can't overflow. */
+	u32 period = bpf_ringbuf_query(&events, RING_BYTES_CONSUMED) / RESERVE * (2 * SHARE);
+
+	if (!root)
+		return 0;
+	u32 used = root->share - period;
+
+	used = used < 2 * SHARE ? used : 0;
+	if (used < SHARE)
+		root->share = period + used + size;
+	return used < SHARE;
+}
+
 /* Returns whether the event reached the ring. */
 GLOBAL int emit(struct scratch *s, u32 rule, u32 action, u32 flags)
 {
@@ -121,9 +159,7 @@ GLOBAL int emit(struct scratch *s, u32 rule, u32 action, u32 flags)
 	e->rule = rule;
 	e->action = action;
 	e->flags |= flags;
-	/* The last quarter of the ring is kept for violations. */
-	int lost = (action == ACTION_ALLOW && e->op != OP_MARK &&
-		    bpf_ringbuf_query(&events, RING_BYTES_WAITING) > RING_SIZE / 4 * 3) ||
+	int lost = !has_room(s, action, sizeof *e + length) ||
 		   bpf_ringbuf_output(&events, e, sizeof *e + length, 0);
 
 	e->flags = common;
@@ -147,14 +183,11 @@ GLOBAL int report(struct scratch *s)
 	struct judging judging = {s};
 
 	if (enforced->action == ACTION_ALLOW && observed->action == ACTION_ALLOW) {
-		u64 key = s->print;
-		u8 yes = 1;
-
 		if (!emit(s, enforced->rule == NO_RULE ? observed->rule : enforced->rule,
 			  ACTION_ALLOW, 0))
 			return 0;
 		if (s->op != OP_EXEC)
-			bpf_map_update_elem(&recorded, &key, &yes, 0);
+			note_recorded(s->print);
 		return 1;
 	}
 	if (enforced->action == ACTION_REVIEW)

@@ -40,7 +40,9 @@ struct walk {
 	u32 view;
 	u32 in_view;
 	u32 resolved;
-	u32 plain;   /* the name ends in the file's own entry, and not in a mount point's */
+	u32 plain;   /* how many of the name's last components come before any mount point */
+	u32 crossed; /* one */
+	u32 pad;
 	u8 head[64]; /* the start of a struct dentry */
 };
 
@@ -143,12 +145,14 @@ struct scratch {
 	u64 clock; /* only rises, so that the stamps below never need clearing */
 	u64 began; /* the clock at the start of this operation */
 	u64 print;
-	struct link_key link; /* the target's, if it has several links */
+	u64 parent, grandparent; /* prints of the target's directories */
+	struct link_key link;	 /* the target's, if it has several links */
 	u64 marks, observed_marks;
 	u64 layer_marks; /* those that s->profile sees */
 	u32 instance, root;
 	u32 era;
 	u32 stage;
+	u32 scanned; /* the place in the target that the automata have reached */
 	u32 unholdable;
 	u32 irrevocable; /* it can no longer fail, so a refusal is a kill */
 	u32 only_marked; /* the socket is open already, so only a mark changes its verdict */

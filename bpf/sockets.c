@@ -1,4 +1,5 @@
 /* Every way to send to a peer, and to wait for one. */
+#include "discovery.c"
 #include "peers.h"
 
 enum family {
@@ -206,8 +207,10 @@ INLINE int decide_endpoint(struct tag *tag, enum op op, const struct sock *sk,
 	u64 print = mix(operation_print(&o),
 			count->answers << 32 | op << 18 | sending << 17 | stream << 16 | e->port);
 
-	for (int i = 0; i < 4; i++)
-		print = mix(print, e->address.words[i]);
+	print = mix(print, e->address.words[3]);
+	if (!is_v4(&e->address))
+		for (int i = 0; i < 3; i++)
+			print = mix(print, e->address.words[i]);
 	if (is_quiet(print))
 		return 0;
 	if (!begin(&o, op))
@@ -253,9 +256,18 @@ INLINE int decide_peer(const struct socket *socket, const void *sockaddr, int se
 	return decide_endpoint(tag, OP_CONNECT, sk, &peer, sending);
 }
 
+LOCAL int decide_connect(const struct socket *socket, const void *sockaddr)
+{
+	return decide_peer(socket, sockaddr, 0);
+}
+
 HOOK(socket_connect)
 {
-	return decide_peer(ARG(0), ARG(1), 0);
+	const struct socket *socket = ARG(0);
+
+	if (socket->type == SOCK_STREAM)
+		notice_connect(socket, address_of(ARG(1)), ctx[2]);
+	return hook_result(decide_connect(socket, ARG(1)));
 }
 
 /* A source route sends a packet first to an address that no hook is shown. */

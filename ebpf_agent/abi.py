@@ -22,6 +22,7 @@ MAX_RESOLVERS = 4
 MAX_SUFFIXES = 8
 MAX_LISTED = 16
 MAX_MARKS = 64
+RING_SIZE = 16 << 20
 NO_RULE = MAX_RULES - 1
 
 
@@ -209,8 +210,8 @@ class Tables(Structure):
         ("features", c_uint32),
         ("selectors", Selector * MAX_SELECTORS),
         ("rules", Rule * MAX_RULES),
-        ("profiles", Profile * MAX_PROFILES),
         ("cells", c_uint32 * MAX_CELLS),
+        ("profiles", Profile * MAX_PROFILES),
     )
 
 
@@ -256,7 +257,7 @@ class Agent(Structure):
         ("forks", c_uint32),
         ("holds", c_uint32),
         ("epoch", c_uint32),
-        ("pad", c_uint32),
+        ("share", c_uint32),
         ("birth", Birth),
         ("started", c_uint64),
         ("marks", c_uint64),
@@ -411,4 +412,5 @@ class Counters(Structure):
         ("boot_time", c_uint64),
         ("events_unstored", c_uint64),
         ("losses_recorded", c_uint64),
+        ("events_in_hand", c_uint64),
     )

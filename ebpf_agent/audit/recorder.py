@@ -3,26 +3,39 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from ebpf_agent.abi import Action
+from ebpf_agent import abi
+from ebpf_agent.abi import RING_SIZE, Action, Op
 from ebpf_agent.agents.instance import Instance
 from ebpf_agent.audit.event import Event
 from ebpf_agent.audit.records import Decoder, Record, attribute
 from ebpf_agent.audit.redact import redact, redact_args, redactions
 from ebpf_agent.audit.store import Store
 from ebpf_agent.errors import Error
+from ebpf_agent.kernel.ring import Ring
 from ebpf_agent.kernel.sensor import Sensor
 
 _BATCH_BYTES = 1 << 19
+_MOST_IN_HAND = 48  # batches
 _ACTED_ON = frozenset((Action.REVIEW, Action.KILL_AGENT))
 _REPEATED = ("gap", "checkpoint")  # are tried again, and so are never lost
 _PAUSE = 0.05  # seconds between batches while records keep coming
+LINGER = 1  # seconds for which allowed operations may wait, unless there are enough for a batch
+_ENOUGH_BYTES = 1 << 14
+_OP, _ACTION = abi.Event.op.offset, abi.Event.action.offset
 _target, _program = attrgetter("target"), attrgetter("program")
 
 log = logging.getLogger(__name__)
+
+
+class _Batch(NamedTuple):
+    start: int
+    records: list[bytes]
+    end: int
 
 
 class Recorder:
@@ -47,6 +60,10 @@ class Recorder:
         # The last daemon may have died between storing a batch and letting go of it.
         ring = sensor.ring
         ring.consume(min(max(ring.start, store.position(sensor.origin)), ring.end))
+        self._in_hand: deque[_Batch] = deque()  # these have left the ring, to make room there
+        counters = sensor.counters
+        counters.events_unstored += counters.events_in_hand  # they went with the last daemon
+        counters.events_in_hand = 0
 
     @property
     def lost(self) -> int:
@@ -54,8 +71,12 @@ class Recorder:
 
     @property
     def waiting(self) -> int:
-        """Bytes in the ring."""
-        return self._sensor.ring.end - self._sensor.ring.start
+        """Bytes of records that are yet to be stored."""
+        return self._sensor.ring.end - self._oldest
+
+    @property
+    def _oldest(self) -> int:
+        return self._in_hand[0].start if self._in_hand else self._sensor.ring.start
 
     async def run(self) -> None:
         ring, loop, ready = self._sensor.ring, asyncio.get_running_loop(), asyncio.Event()
@@ -66,14 +87,24 @@ class Recorder:
             finally:
                 loop.remove_reader(ring.fd)
             ready.clear()
-            while taken := self._drain():
+            while taken := await self._drain_when_due():
                 await asyncio.sleep(0 if taken >= _BATCH_BYTES else _PAUSE)
+
+    async def _drain_when_due(self) -> int:
+        """A batch costs as much as dozens of records, so a few allowed ones wait for others."""
+        ring, deadline = self._sensor.ring, time.monotonic() + LINGER
+        # Only a real ring keeps what has been read.
+        while isinstance(ring, Ring) and self.waiting < _ENOUGH_BYTES:
+            records, _ = ring.read(_ENOUGH_BYTES)
+            if not (records and all(map(_can_wait, records)) and time.monotonic() < deadline):
+                break
+            await asyncio.sleep(_PAUSE)
+        return self._drain()
 
     def flush(self) -> None:
         """Stores all that the kernel has reported so far."""
-        ring = self._sensor.ring
-        end = ring.end
-        while ring.start < end:
+        end = self._sensor.ring.end
+        while self._oldest < end:
             self._drain()
         self.record_gaps()
 
@@ -144,9 +175,9 @@ class Recorder:
 
     def _drain(self) -> int:
         """Stores one batch. Returns its size in bytes."""
-        ring = self._sensor.ring
-        start = ring.start
-        raw, position = ring.read(_BATCH_BYTES)
+        self._make_room()
+        in_hand = bool(self._in_hand)
+        start, raw, position = self._in_hand.popleft() if in_hand else self._read()
         if raw:
             self.before_decoding()
             boot_time = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
@@ -157,5 +188,27 @@ class Recorder:
                 events.append(record.event)
             self.lag = max(0, time.time_ns() - events[0].time) / 1e9 if events else 0
             self.append(events, position)
-        ring.consume(position)
+        if in_hand:
+            self._sensor.counters.events_in_hand -= len(raw)
+        else:
+            self._sensor.ring.consume(position)
         return position - start
+
+    def _read(self) -> _Batch:
+        ring = self._sensor.ring
+        return _Batch(ring.start, *ring.read(_BATCH_BYTES))
+
+    def _make_room(self) -> None:
+        """A burst can outrun the log, but not a copy. Only the ring outlasts the daemon, so records
+        stay there while it has room."""
+        ring = self._sensor.ring
+        while ring.end - ring.start > RING_SIZE // 2 and len(self._in_hand) < _MOST_IN_HAND:
+            if not (batch := self._read()).records:  # the first is still being written
+                break
+            self._in_hand.append(batch)
+            self._sensor.counters.events_in_hand += len(batch.records)
+            ring.consume(batch.end)
+
+
+def _can_wait(record: bytes) -> bool:
+    return record[_ACTION] == Action.ALLOW and record[_OP] != Op.MARK
