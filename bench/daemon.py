@@ -1,38 +1,39 @@
 """The daemon under measurement: its policy, its CPU time and its memory."""
 
+import ctypes
+import errno
 import json
+import os
 import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-RULES_OF_EACH_KIND = 32
-QUIET_SECONDS = 0.5
+from bench.probe import DIRECTORY, Probe
+from ebpf_agent import abi
+from ebpf_agent.audit.recorder import LINGER
+from tests.kernel import harness
+
+FILES = f"{DIRECTORY}/workspace/project/src/components"
+RULES = 32
+QUIET_SECONDS = 0.06  # longer than the recorder's pause between batches
+CGROUPS = Path("/sys/fs/cgroup")
 
 
-class Daemon:
-    def __init__(self, directory: Path, files: str) -> None:
-        """Starts it with three profiles, which allow, flag and deny reading `files`."""
-        policy = directory / "policy.yaml"
-        policy.write_text(json.dumps(_policy(directory, files)))
-        # Each wait for the host's disk makes an instruction clock leap, and deadlines with it.
-        subprocess.run([sys.executable, "-c", "import ebpf_agent.daemon"], check=True)
-        command = ["ebpf-agent", "daemon", f"--policy={policy}", f"--state-dir={directory}/state"]
-        process = subprocess.Popen(command, stdout=sys.stderr)
-        self._proc = Path(f"/proc/{process.pid}")
-        self.clock = ~process.pid << 3 | 2  # as clock_getcpuclockid(3) makes it
-        while subprocess.run(["ebpf-agent", "status"], capture_output=True).returncode:
-            if process.poll() is not None:
-                sys.exit("bench: the daemon did not start")
-            self.settle()
+class Watcher:
+    """A process that does work for what the probe does."""
 
-    def status(self) -> Any:
-        return json.loads(subprocess.check_output(["ebpf-agent", "status", "--json"]))
+    process: subprocess.Popen[bytes]
 
-    def settle(self) -> int:
-        """Waits until it has nothing left to do. Returns its CPU time in nanoseconds."""
+    @property
+    def clock(self) -> int:
+        return ~self.process.pid << 3 | 2  # as clock_getcpuclockid(3) makes it
+
+    def settle(self, *, lingering: bool = False) -> int:
+        """Waits until it has nothing left to do. Returns the reading of its clock."""
+        time.sleep(LINGER + QUIET_SECONDS if lingering else 0)
         used = time.clock_gettime_ns(self.clock)
         while True:
             time.sleep(QUIET_SECONDS)
@@ -40,7 +41,51 @@ class Daemon:
             if used - before < QUIET_SECONDS * 1e9 / 10:
                 return used
 
-    def megabytes(self, field: str) -> float:
+
+class Daemon(harness.Daemon, Watcher):
+    def __init__(self) -> None:
+        DIRECTORY.mkdir(exist_ok=True)
+        super().__init__(DIRECTORY)
+        self.cgroup = CGROUPS / "bench"
+        (CGROUPS / "cgroup.subtree_control").write_text("+memory")
+        self.cgroup.mkdir(exist_ok=True)
+        # Each wait for the host's disk makes an instruction clock leap, and deadlines with it.
+        subprocess.run([sys.executable, "-c", "import ebpf_agent.daemon"], check=True)
+
+    def start(self) -> None:
+        self.launch()
+        while not self._answers():
+            time.sleep(0.5)
+
+    def launch(self) -> None:
+        """In a cgroup of its own, to which the kernel charges the maps."""
+        script = f'echo $$ > {self.cgroup}/cgroup.procs; exec ebpf-agent daemon "$@" >&2'
+        options = ["--policy", self.policy_file, "--state-dir", self.state_dir, "--log-max-size=0"]
+        self.process = subprocess.Popen(["sh", "-c", script, "sh", *options])
+        self._proc = Path(f"/proc/{self.process.pid}")
+
+    def set_rules(self, count: int = RULES) -> None:
+        self.load(policy(count))
+
+    def confirm_enforcement(self) -> None:
+        """A sensor that does nothing would measure very well."""
+        with Probe("deny") as agent:
+            agent.start("open", str(harness.make(f"{FILES}/canary")))
+            if agent.result().error != errno.EACCES:
+                sys.exit("bench: a denied open went ahead")
+
+    def cpu_time(self) -> int:
+        """In nanoseconds, with that of the children that it has waited for."""
+        children = (self._proc / "stat").read_text().rpartition(")")[2].split()[13:15]
+        ticks = sum(map(int, children))
+        return time.clock_gettime_ns(self.clock) + ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+
+    def idle_percent(self, seconds: float = 60) -> float:
+        before = self.settle()
+        time.sleep(seconds)
+        return (time.clock_gettime_ns(self.clock) - before) / seconds / 1e7
+
+    def megabytes(self, field: str = "VmRSS") -> float:
         """VmRSS or VmHWM, less the mappings of BPF maps, which are the kernel's memory."""
         (total,) = re.findall(rf"{field}:\s+(\d+)", (self._proc / "status").read_text())
         maps = re.findall(r"bpf-map\n.*?\nRss:\s+(\d+)", (self._proc / "smaps").read_text(), re.S)
@@ -49,19 +94,52 @@ class Daemon:
     def reset_peak(self) -> None:
         (self._proc / "clear_refs").write_text("5")
 
+    def map_megabytes(self) -> float:
+        """Before 6.4, the kernel does not say."""
+        sizes = {}
+        for path in (self._proc / "fdinfo").iterdir():
+            with suppress(FileNotFoundError):
+                if found := re.search(r"memlock:\s+(\d+)\nmap_id:\s+(\d+)", path.read_text()):
+                    sizes[found[2]] = int(found[1])
+        return (sum(sizes.values()) + ctypes.sizeof(abi.Tables)) / 1e6
 
-def _policy(directory: Path, files: str) -> dict[str, Any]:
+    def kernel_megabytes(self) -> float:
+        """Its maps and programs: all that it is charged for, less what any process has."""
+        lines = (self.cgroup / "memory.stat").read_text().splitlines()
+        charged = {name: int(size) for name, size in map(str.split, lines)}
+        ordinary = ("slab_reclaimable", "pagetables", "kernel_stack")
+        return (charged["kernel"] - sum(charged[name] for name in ordinary)) / 1e6
+
+
+def policy(count: int) -> str:
+    """`count` rules each for files, programs and addresses, and one for each further feature.
+    None matches, but in `flag` and `deny`, which say so of FILES."""
     rules = [
         {"id": f"{kind}-{number}", kind: condition, "action": "deny"}
-        for number in range(RULES_OF_EACH_KIND)
+        for number in range(count)
         for kind, condition in {
-            "file": {"path": f"{directory}/secrets-{number}/**"},
-            "exec": {"program": f"{directory}/programs-{number}/**"},
-            "connect": {"address": f"127.{number + 1}.0.0/16"},
+            "file": {"path": f"{DIRECTORY}/secrets-{number}/**"},
+            "exec": {"program": f"{DIRECTORY}/programs-{number}/**"},
+            "connect": {"address": f"127.{number // 200 + 1}.{number % 200}.0/24"},
         }.items()
     ]
-    profiles = {"allow": {"rules": rules}}
-    for action in ("flag", "deny"):
-        last = {"id": "files", "file": {"path": files}, "action": action}
-        profiles[action] = {"rules": [*rules, last]}
-    return {"version": 1, "profiles": profiles}
+    features = [
+        {"file": {"path": "${workspace}/data/**/*.csv"}, "action": "allow", "mark": "data"},
+        {"file": {"path": "/srv/**", "access": "write"}, "when_marked": "data", "action": "deny"},
+        {"exec": {"program": "**/git", "args": ["push"]}, "action": "ask", "decider": "human"},
+    ]
+    rules += [{"id": f"feature-{number}", **rule} for number, rule in enumerate(features)]
+    # Either of these has every connection's packets read.
+    watching = [
+        {"id": "host", "connect": {"host": "*.example.com"}, "action": "flag"},
+        {"id": "marked", "connect": {"port": 25}, "when_marked": "data", "action": "deny"},
+    ]
+    profiles = {
+        "allow": {"rules": rules},
+        "strict": {"extends": ["allow", "baseline"], "rules": watching},
+    }
+    for action in "flag", "deny":
+        last = {"id": action, "file": {"path": f"{FILES}/**"}, "action": action}
+        profiles[action] = {"extends": "allow", "rules": [last]}
+    selector = {"id": "bot", "profile": "allow", "match": {"program": f"{DIRECTORY}/bot"}}
+    return json.dumps({"version": 1, "profiles": profiles, "agents": [selector]})

@@ -49,6 +49,10 @@ class Log:
         self._sensor.ring.load(records)
         return cpu_time(self._recorder.flush)
 
+    def fill(self, events: int) -> None:
+        for first in range(0, events, BURST):
+            self.ingest(mixture(first, min(BURST, events - first)))
+
     def close(self) -> None:
         self.store.close()
 
@@ -184,8 +188,7 @@ def main() -> None:
             measure_upkeep(Path(name))
         if "queries" in options.parts:
             with closing(Log(Path(name, "large"))) as log:
-                for first in range(0, options.events, BURST):
-                    log.ingest(mixture(first, min(BURST, options.events - first)))
+                log.fill(options.events)
                 measure_queries(log.store)
 
 

@@ -1,138 +1,146 @@
-"""The guest's half: takes the measurements, and prints them as JSON.
+"""The guest's half: takes the measurements, and prints each as a line of JSON.
 
 Figures are nanoseconds of the guest's clock, which are instructions under `-icount`.
-Usage: python -m bench.measure PROBE [--flood]
+Usage: python -m bench.measure NAME...
 """
 
-import errno
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
-from statistics import median
+from collections.abc import Collection, Mapping
 
-from bench.daemon import Daemon
+from bench import commands, operations, work
+from bench.daemon import FILES, RULES, Daemon, Watcher, policy
+from bench.operations import FILE, ROWS
+from bench.probe import DIRECTORY, Probe, enrolment
+from bench.profile import profile
+from tools.programs import bcc
 
-DIRECTORY = Path("/tmp/bench")
-PROBE = DIRECTORY / "probe"
-INTERPRETER = DIRECTORY / "python"  # the probe, under a name that makes discovery watch its opens
-PACKAGE = "__pycache__/__init__.cpython-311.pyc"  # the name that takes discovery longest to dismiss
-PREFIX = f"{DIRECTORY}/workspace/project/src/components/modules-"  # 58 bytes with its number
-ROUNDS = 5
-BATCHES = {
-    "reopen": 5000,
-    "open": 2000,
-    "scatter": 400,
-    "import": 400,
-    "connect": 5000,
-    "spawn": 200,
-}
 FLOOD = 100_000
+AGENTS = 1000
+SNOOPED = ("open", "scatter", "create")  # the rows whose batches fit in opensnoop's buffer
+VARIED = ("reopen", "open", "create", "connect", "spawn")
 
 
-class Probe:
-    def __init__(self, profile: str | None = None, program: Path = PROBE) -> None:
-        """Starts probe.c: as an agent, if given a profile."""
-        run = ["ebpf-agent", "run", "--id", profile, "--profile", profile, "--"] if profile else []
-        self._process = subprocess.Popen(
-            [*run, program, PREFIX], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
-        )
-        self.batch("connect", 0, 1)
-
-    def batch(
-        self, operation: str, first: int, count: int, clock: int = time.CLOCK_MONOTONIC
-    ) -> tuple[int, int]:
-        """The time taken, and the reading of `clock` at the end."""
-        assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(f"{operation} {first} {count} {clock}\n".encode())
-        error, elapsed, reading = map(int, self._process.stdout.readline().split())
-        if error:
-            raise OSError(error, os.strerror(error), operation)
-        return elapsed, reading
-
-    def cost(self, operation: str, daemon: Daemon | None = None) -> float:
-        """Of one operation, with all that it makes the daemon do, then or afterwards."""
-        count = BATCHES[operation]
-        totals = []
-        for first in range(0, ROUNDS * count, count):
-            first = first if operation in ("open", "scatter", "import") else FLOOD
-            if daemon:
-                elapsed, used = self.batch(operation, first, count, daemon.clock)
-                totals.append(elapsed + daemon.settle() - used)
-            else:
-                totals.append(self.batch(operation, first, count)[0])
-        return median(totals) / count
-
-
-def main(probe: str, *options: str) -> None:
+def main(names: Collection[str]) -> None:
     if "THROWAWAY_GUEST" not in os.environ:
         sys.exit("The benchmark loads BPF programs. Start it with ./dev bench")
-    Path(PREFIX).parent.mkdir(parents=True)
-    for copy in PROBE, INTERPRETER:
-        shutil.copy(probe, copy)
-    flood = "--flood" in options
+    rows = [name for name in ROWS if name in names]
+    jobs = [name for name in work.JOBS if name in names]
+    varied = [name for name in rows if name in VARIED] if "variants" in names else []
+    measure_bare(rows, varied, jobs, names)
 
-    progress("with no daemon")
-    outsider = Probe()
-    outsider.batch("create", 0, FLOOD if flood else ROUNDS * BATCHES["open"])
-    outsider.batch("create", FLOOD, 1)
-    for number in range(ROUNDS * BATCHES["scatter"]):
-        Path(f"{PREFIX}{number:04}/{PACKAGE}").parent.mkdir(parents=True)
-        for name in "f", PACKAGE:
-            Path(f"{PREFIX}{number:04}/{name}").touch()
-    bare = {operation: outsider.cost(operation) for operation in BATCHES}
-
-    progress("with the daemon")
-    daemon = Daemon(DIRECTORY, f"{PREFIX}*")
-    figures = {"sensor": daemon.status()["sensor"], "release": os.uname().release}
-    figures["idle_megabytes"] = daemon.megabytes("VmRSS")
-    confirm_enforcement()
-    agent = Probe("allow")
-    daemon.settle()
-    governed = {
-        operation: agent.cost(operation, daemon) for operation in BATCHES if operation != "import"
-    }
-    governed["import"] = Probe(program=INTERPRETER).cost("import", daemon)
-    bare["outsider"], governed["outsider"] = bare["reopen"], outsider.cost("reopen", daemon)
-    bare["bystander"], governed["bystander"] = bare["spawn"], outsider.cost("spawn", daemon)
-    if flood:
-        progress(f"{FLOOD:,} flagged opens")
-        figures |= measure_flood(daemon)
-    print(json.dumps({**figures, "bare": bare, "governed": governed}))
-
-
-def confirm_enforcement() -> None:
-    """A sensor that does nothing would measure very well."""
-    try:
-        Probe("deny").batch("open", FLOOD, 1)
-    except OSError as error:
-        if error.errno == errno.EACCES:
-            return
-        raise
-    sys.exit("bench: a denied open went ahead")
+    daemon = Daemon()
+    daemon.policy_file.write_text(policy(RULES))
+    daemon.start()
+    tell("host", "title", f"Linux {os.uname().release}, {daemon.call('status').sensor} sensor")
+    if "idle" in names:
+        tell("daemon", "idle_percent", daemon.idle_percent())
+        tell("daemon", "idle_megabytes", daemon.megabytes())
+        tell("daemon", "kernel_megabytes", daemon.kernel_megabytes())
+        if not os.uname().release.startswith("6.1."):
+            tell("daemon", "map_megabytes", daemon.map_megabytes())
+    daemon.confirm_enforcement()
+    tell_all("governed", {name: operations.governed(name, daemon) for name in rows})
+    if "profile" in names:
+        tell_all("profile", profile(rows))
+    for name in jobs:
+        tell("governed", name, work.cost(name, daemon))
+    if varied:
+        measure_variants(daemon, varied)
+    if "flood" in names:
+        measure_flood(daemon)
+    if "commands" in names:
+        commands.costs(daemon)  # imports them
+        tell("small", "daemon", commands.restart(daemon, large=False))
+        tell_all("small", commands.costs(daemon))
+    if "crowd" in names or "commands" in names:
+        measure_crowd(daemon, varied, names)
 
 
-def measure_flood(daemon: Daemon) -> dict[str, float]:
-    agent = Probe("flag")
-    before, start = daemon.status(), daemon.settle()
-    daemon.reset_peak()
-    agent.batch("open", 0, FLOOD)
-    used = daemon.settle() - start
-    peak, after = daemon.megabytes("VmHWM"), daemon.status()
-    stored = after["events"] - before["events"]
-    return {
-        "per_event": used / stored,
-        "lost": max(after["events_lost"] - before["events_lost"], FLOOD - stored),
-        "flood_megabytes": peak,
-    }
+def measure_bare(
+    rows: list[str], varied: list[str], jobs: list[str], names: Collection[str]
+) -> None:
+    tell_all("bare", {name: operations.bare(name) for name in rows})
+    tell_all("bare, long", {name: operations.bare(name, deep=True) for name in varied})
+    if jobs:
+        work.unpack()
+    for name in jobs:
+        work.cost(name)  # fills the kernel's caches
+        tell("bare", name, work.cost(name))
+    if "landlock" in names:
+        tell_all("landlock", {name: operations.bare(name, landlock=True) for name in rows})
+    if "opensnoop" in names:
+        measure_opensnoop([name for name in rows if name in SNOOPED])
 
 
-def progress(stage: str) -> None:
-    print(f"Measuring: {stage}", file=sys.stderr)
+def measure_opensnoop(rows: list[str]) -> None:
+    subprocess.run(["mount", "-t", "debugfs", "debugfs", "/sys/kernel/debug"], check=True)
+    output = DIRECTORY / "opensnoop"
+    with output.open("w") as file, subprocess.Popen([bcc.tool("opensnoop")], stdout=file) as tool:
+        while "PID" not in output.read_text():
+            if tool.poll() is not None:
+                sys.exit("bench: opensnoop did not start")
+            time.sleep(1)
+        watcher = Watcher()
+        watcher.process = tool
+        with Probe() as probe:
+            tell_all("opensnoop", {name: operations.cost(name, probe, watcher) for name in rows})
+        tool.kill()
+
+
+def measure_variants(daemon: Daemon, rows: list[str]) -> None:
+    def measure(variant: str, **options: object) -> None:
+        tell_all(variant, {name: operations.governed(name, daemon, **options) for name in rows})
+
+    measure("long", deep=True)
+    measure("depth 10", depth=10)
+    measure("strict", profile="strict")
+    for count in 1, 1000:
+        daemon.set_rules(count)
+        measure(f"{count} rules")
+    daemon.set_rules()
+
+
+def measure_flood(daemon: Daemon) -> None:
+    files = f"{FILES}/{FILE}", 9 * 10**7, FLOOD
+    with Probe() as helper, Probe("flag") as agent:
+        helper.do("prepare", *files)
+        before, start = daemon.call("status"), daemon.settle()
+        daemon.reset_peak()
+        agent.do("open", *files)
+        used = daemon.settle() - start
+        tell("daemon", "flood_megabytes", daemon.megabytes("VmHWM"))
+        after = daemon.call("status")
+    stored = after.events - before.events
+    tell("daemon", "per_event", used / stored)
+    tell("daemon", "lost", max(after.events_lost - before.events_lost, FLOOD - stored))
+
+
+def measure_crowd(daemon: Daemon, rows: list[str], names: Collection[str]) -> None:
+    with Probe() as parent:
+        before, resident, kernel = daemon.settle(), daemon.megabytes(), daemon.kernel_megabytes()
+        parent.do("lasting-agent", enrolment("idler-%d", "allow"), count=AGENTS)
+        tell("daemon", "per_agent", (daemon.settle() - before) / AGENTS)
+        tell("daemon", "crowd_percent", daemon.idle_percent(10))
+        tell("daemon", "crowd_megabytes", daemon.megabytes() - resident)
+        tell("daemon", "crowd_kernel_megabytes", daemon.kernel_megabytes() - kernel)
+        tell_all("crowd", {name: operations.governed(name, daemon) for name in rows})
+        if "commands" in names:
+            tell("large", "daemon", commands.restart(daemon, large=True))
+            tell_all("large", commands.costs(daemon))
+
+
+def tell(column: str, row: str, figure: object) -> None:
+    print(json.dumps([column, row, figure]))
+
+
+def tell_all(column: str, figures: Mapping[str, object]) -> None:
+    for row, figure in figures.items():
+        tell(column, row, figure)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1:])

@@ -1,32 +1,28 @@
-"""`./dev bench`, the host's half: one guest counts instructions, and another takes wall time."""
+"""`./dev bench` and `./dev stress`. The benchmark's own code needs the venv, so it runs there."""
 
-import json
-import tempfile
+import os
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from bench.report import report
-from tools.steps import CACHE, DevError, run, say
+from tools.build import PYTHON
+from tools.steps import CACHE, ROOT, run
 from tools.vm import Guest
 
-PROBE = CACHE / "probe"
-GUEST_SECONDS = 20 * 60
+STRESS_SECONDS = 60 * 60
 
 
-def benchmark(guest: Guest) -> int:
-    run("gcc", "-O2", "-static", "-Wall", "-Werror", "bench/probe.c", "-o", PROBE)
-    say(f"Counting instructions on {guest}")
-    counted = _measure(replace(guest, count_instructions=True), "--flood")
-    say("Taking wall time")
-    timed = _measure(replace(guest, cpus=1))
-    print(report(counted, timed))
-    return 0
+def benchmark(guest: Guest, names: Sequence[str] = ()) -> int:
+    _build_probe()
+    options = [guest.kernel, "lsm" if guest.lsm else "fmod_ret"]
+    os.chdir(ROOT)
+    os.execv(PYTHON, [PYTHON, "-m", "bench.host", *options, *names])
 
 
-def _measure(guest: Guest, *options: str) -> Any:
-    command = ["python", "-m", "bench.measure", str(PROBE), *options]
-    with tempfile.TemporaryFile() as figures:
-        if guest.run(command, timeout=GUEST_SECONDS, stdout=figures.fileno()):
-            raise DevError("the measurement failed")
-        figures.seek(0)
-        return json.load(figures)
+def stress(guest: Guest, options: Sequence[str] = ()) -> int:
+    _build_probe()
+    guest = replace(guest, env={"EXPECTED_SENSOR": "lsm" if guest.lsm else "fmod_ret"})
+    return guest.run(["pytest", "tests/stress", *options], timeout=STRESS_SECONDS)
+
+
+def _build_probe() -> None:
+    run("gcc", "-O2", "-static", "-Wall", "-Werror", "bench/probe.c", "-o", CACHE / "probe")
