@@ -31,7 +31,7 @@ COMMANDS = [
     "policy learn --agent deny",
     "policy sim {policy} --agent deny",
     "policy reload",
-    "audit checkpoint --state-dir {state}",
+    "audit key --state-dir {state}",
     "register --pid {pid} --id late",
     "freeze deny",
     "thaw deny",
@@ -54,6 +54,7 @@ def costs(daemon: Daemon) -> dict[str, float]:
     with Probe("deny") as agent, Probe() as bystander:
         agent.start("open", f"{FILES}/canary")
         agent.result()
+        agent.do("open", "/etc/passwd")
         facts = {"policy": daemon.policy_file, "state": daemon.state_dir, "pid": bystander.pid}
         for command in COMMANDS:
             daemon.settle()

@@ -141,5 +141,6 @@ def policy(count: int) -> str:
     for action in "flag", "deny":
         last = {"id": action, "file": {"path": f"{FILES}/**"}, "action": action}
         profiles[action] = {"extends": "allow", "rules": [last]}
+    profiles["deny"]["record"] = ["exec", "read", "write", "connect"]  # for `policy learn`
     selector = {"id": "bot", "profile": "allow", "match": {"program": f"{DIRECTORY}/bot"}}
     return json.dumps({"version": 1, "profiles": profiles, "agents": [selector]})

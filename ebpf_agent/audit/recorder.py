@@ -5,7 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from ebpf_agent import abi
@@ -26,7 +26,8 @@ _REPEATED = ("gap", "checkpoint")  # are tried again, and so are never lost
 _PAUSE = 0.05  # seconds between batches while records keep coming
 LINGER = 1  # seconds for which allowed operations may wait, unless there are enough for a batch
 _ENOUGH_BYTES = 1 << 14
-_OP, _ACTION = abi.Event.op.offset, abi.Event.action.offset
+_WAITING_KINDS = frozenset((op, Action.ALLOW) for op in Op if op != Op.MARK)
+_kind = itemgetter(abi.Event.op.offset, abi.Event.action.offset)
 _target, _program = attrgetter("target"), attrgetter("program")
 
 log = logging.getLogger(__name__)
@@ -93,10 +94,14 @@ class Recorder:
     async def _drain_when_due(self) -> int:
         """A batch costs as much as dozens of records, so a few allowed ones wait for others."""
         ring, deadline = self._sensor.ring, time.monotonic() + LINGER
+        seen = ring.start
         # Only a real ring keeps what has been read.
-        while isinstance(ring, Ring) and self.waiting < _ENOUGH_BYTES:
-            records, _ = ring.read(_ENOUGH_BYTES)
-            if not (records and all(map(_can_wait, records)) and time.monotonic() < deadline):
+        while isinstance(ring, Ring) and 0 < self.waiting < _ENOUGH_BYTES:
+            if ring.end != seen:
+                records, seen = ring.read(_ENOUGH_BYTES)
+                if not _WAITING_KINDS.issuperset(map(_kind, records)):
+                    break
+            if time.monotonic() >= deadline:
                 break
             await asyncio.sleep(_PAUSE)
         return self._drain()
@@ -208,7 +213,3 @@ class Recorder:
             self._in_hand.append(batch)
             self._sensor.counters.events_in_hand += len(batch.records)
             ring.consume(batch.end)
-
-
-def _can_wait(record: bytes) -> bool:
-    return record[_ACTION] == Action.ALLOW and record[_OP] != Op.MARK
