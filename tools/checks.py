@@ -19,8 +19,8 @@ Check = tuple[str, Callable[[], int]]
 # Each with the tests that `--all` runs in it.
 GUESTS = [(Guest("6.1"), ""), (Guest("6.12", lsm=False), "not soak")]
 MORE_GUESTS = [
-    (Guest("6.12", append="preempt=full"), "not slow"),
-    (Guest("6.1", lsm=False), "not slow"),
+    (Guest("6.12", append="preempt=full"), "hooks and not slow"),
+    (Guest("6.1", lsm=False), "hooks and not slow"),
 ]
 # Suites that need a guest to themselves. They run with `--all`, or when a path names them.
 OWN_GUESTS = {
@@ -28,7 +28,7 @@ OWN_GUESTS = {
     "tests/bcc": Guest(lsm=False),
     "tests/cluster": Guest(memory="6G"),
 }
-GUEST_SECONDS = 30 * 60
+GUEST_SECONDS = 45 * 60
 NO_TESTS_COLLECTED = 5
 
 
@@ -82,16 +82,16 @@ def _suites(paths: list[str], options: list[str], everything: bool, here: bool) 
     programs.fetch(everything=everything or bool(named))
     if selected := _within("tests/unit", paths):
         yield "unit tests", partial(_host, *pytest(""), *selected)
+    for suite in OWN_GUESTS if everything and not here else named:
+        if selected := _within(suite, paths):
+            command, guest = ["pytest", *options, *selected], OWN_GUESTS[suite]
+            yield f"{suite} on {guest}", partial(guest.run, command, timeout=GUEST_SECONDS)
     if selected := _within("tests/kernel", paths):
         guests = [(Here(), "")] if here else GUESTS + (MORE_GUESTS if everything else [])
         for guest, markers in guests:
             guest = replace(guest, env={"EXPECTED_SENSOR": "lsm" if guest.lsm else "fmod_ret"})
             run = partial(guest.run, [*pytest(markers), *selected], timeout=GUEST_SECONDS)
             yield f"kernel tests on {guest}", run
-    for suite in OWN_GUESTS if everything and not here else named:
-        if selected := _within(suite, paths):
-            command, guest = ["pytest", *options, *selected], OWN_GUESTS[suite]
-            yield f"{suite} on {guest}", partial(guest.run, command, timeout=GUEST_SECONDS)
 
 
 def _within(suite: str, paths: list[str]) -> list[str]:

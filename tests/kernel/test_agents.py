@@ -11,6 +11,8 @@ from ebpf_agent.api.enrol_client import enrol
 from ebpf_agent.errors import ForbiddenError, InputError, NotFoundError
 from tests.kernel.harness import ALICE, BOB, Died, Process, deny_file, forked, make, read, until
 
+pytestmark = pytest.mark.hooks
+
 KILLED = Died(signal.SIGKILL)
 
 

@@ -23,6 +23,8 @@ from tests.kernel.decider import ask
 from tests.kernel.harness import PATIENCE, Refused, attempt, make, read, spawn, until, write
 from tests.kernel.test_sockets import connect, serve
 
+pytestmark = pytest.mark.hooks
+
 
 def parked(pid):
     """The process's threads that the daemon has stopped."""

@@ -3,7 +3,11 @@ import shutil
 import signal
 from errno import EACCES
 
+import pytest
+
 from tests.kernel.harness import ALICE, Refused, deny_file, make, read, spawn
+
+pytestmark = pytest.mark.hooks
 
 DENIED = Refused(EACCES)
 

@@ -12,6 +12,8 @@ from tests import globs
 from tests.kernel import linux
 from tests.kernel.harness import ALICE, attempt, deny_file, make, read, spawn, write
 
+pytestmark = pytest.mark.hooks
+
 
 def test_the_expected_sensor_was_chosen(daemon):
     assert daemon.call("status").sensor == os.environ["EXPECTED_SENSOR"]

@@ -12,6 +12,8 @@ import time
 from errno import EACCES
 from pathlib import Path
 
+import pytest
+
 import ebpf_agent
 from ebpf_agent import paths
 from ebpf_agent.api.enrol_client import enrol
@@ -19,6 +21,8 @@ from ebpf_agent.kernel import pins
 from tests.kernel import linux
 from tests.kernel.harness import Process, attempt, deny_file, forked, make, read, spawn, write
 from tests.kernel.test_sockets import connect
+
+pytestmark = pytest.mark.hooks
 
 SEIZE = 0x4206
 

@@ -17,6 +17,8 @@ from tests.kernel.decider import ask
 from tests.kernel.harness import attempt, make, spawn, until
 from tests.kernel.test_sockets import connect, serve
 
+pytestmark = pytest.mark.hooks
+
 RESOLVER, UPSTREAM, PORT = "127.0.0.53", "127.0.0.54", 8443
 ZONE = [
     "--host-record=api.example.com,127.0.1.1,::1",

@@ -14,6 +14,8 @@ from tests.kernel.decider import ask
 from tests.kernel.harness import Process, attempt, make, read, spawn, until
 from tests.kernel.test_sockets import connect, serve
 
+pytestmark = pytest.mark.hooks
+
 SHUT, OPEN = ("127.0.0.2", 9), ("127.0.0.3", 9)
 
 

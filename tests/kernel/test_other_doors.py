@@ -14,6 +14,8 @@ from tests.kernel import linux
 from tests.kernel.harness import ALICE, Refused, attempt, deny_file, make, read, spawn
 from tests.kernel.test_sockets import connect, serve
 
+pytestmark = pytest.mark.hooks
+
 LOADER = "/lib64/ld-linux-x86-64.so.2"
 URING_MODES = ["", "-worker", "-polled"]
 

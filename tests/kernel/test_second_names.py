@@ -10,6 +10,8 @@ import pytest
 from tests.kernel import linux
 from tests.kernel.harness import ALICE, Refused, attempt, deny_file, make, read, spawn, write
 
+pytestmark = pytest.mark.hooks
+
 
 @pytest.fixture
 def vault(daemon, tmp):

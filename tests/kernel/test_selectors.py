@@ -28,6 +28,8 @@ from tests.kernel.harness import (
     until,
 )
 
+pytestmark = pytest.mark.hooks
+
 CGROUPS = Path("/sys/fs/cgroup")
 CONTAINER = f"system.slice/docker-{'5e' * 32}.scope"
 

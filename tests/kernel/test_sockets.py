@@ -2,7 +2,11 @@ import socket
 from errno import EACCES
 from socket import AF_INET, AF_INET6, AF_UNIX, SOCK_DGRAM, SOCK_STREAM
 
+import pytest
+
 from tests.kernel.harness import attempt
+
+pytestmark = pytest.mark.hooks
 
 
 def family_of(address):
