@@ -24,7 +24,6 @@ pytestmark = pytest.mark.slow
 
 BUSYBOX = f"{REPOSITORY}/busybox:test"
 SYSTEM = "/api/v1/namespaces/kube-system"
-CGROUPS = Path("/sys/fs/cgroup")
 KEY = "/keys/token"  # of a Secret
 POLICY = {
     "version": 1,
@@ -257,11 +256,6 @@ def test_the_decision_point_runs_unprivileged(cluster):
 
 
 def test_uninstalling_unloads(cluster):
-    [cgroup] = Path(f"/proc/{call('status').pid}/cgroup").read_text().split("::/")[1:]
-    print(
-        "The daemon's pod peaked at",
-        (CGROUPS / cgroup.strip()).with_name("memory.peak").read_text(),
-    )
     cluster.tool("helm", "uninstall", "ebpf-agent", "-n=kube-system")
     until(lambda: not PINS.exists(), 90)
     until(lambda: outcomes(cluster, "agents")["trier"] == 0)
