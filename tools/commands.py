@@ -5,7 +5,7 @@ import signal
 import sys
 
 from tools import checks
-from tools.benchmark import benchmark
+from tools.benchmark import benchmark, stress
 from tools.build import build
 from tools.here import Here, check_throwaway
 from tools.kernels import METAPACKAGES
@@ -51,12 +51,9 @@ def _run(options: argparse.Namespace, extra: list[str]) -> int:
         case "demo":
             return checks.demo(Here() if options.here else Guest(options.kernel, options.lsm))
         case "bench":
-            return benchmark(Guest(options.kernel, options.lsm))
+            return benchmark(Guest(options.kernel, options.lsm), extra)
         case "stress":
-            from tools.benchmark import stress  # type: ignore[attr-defined, unused-ignore]
-
-            status: int = stress(Guest(options.kernel, options.lsm))
-            return status
+            return stress(Guest(options.kernel, options.lsm), extra)
         case _:
             return 0
 

@@ -33,7 +33,7 @@ class DaemonService(api_pb2_grpc.DaemonServicer):
     ) -> pb.ListAgentsResponse:
         async with self._gate.admit(context) as caller:
             agents = self._backend.agents(_owner(caller))
-            return pb.ListAgentsResponse(agents=[pack(pb.Agent, **asdict(one)) for one in agents])
+            return pb.ListAgentsResponse(agents=[pack(pb.Agent, **vars(one)) for one in agents])
 
     async def Register(self, request: pb.RegisterRequest, context: Context) -> pb.Agent:
         async with self._gate.admit(context) as caller:
