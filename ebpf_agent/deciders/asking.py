@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ebpf_agent.agents.instance import Instance
+from ebpf_agent.agents.places import Place
 from ebpf_agent.agents.processes import user_name
 from ebpf_agent.audit.event import Event
 from ebpf_agent.deciders.question import Answer, Question
@@ -29,9 +30,17 @@ def question_about(
         lineage=instance.lineage,
         team=instance.team or "",
         marks=tuple(marks),
+        pod=_pod(instance.place),
         owner=instance.owner,
         reason=rule.reason,
     )
+
+
+def _pod(place: Place | None) -> dict[str, str] | None:
+    if not (place and place.namespace and place.pod):
+        return None
+    container = {"container": place.container or "", "image": place.image or ""}
+    return {"namespace": place.namespace, "name": place.pod, **container}
 
 
 def reason_for_no(answer: Answer, rule: RuleInfo) -> str:

@@ -1,6 +1,6 @@
 """What a decider is asked, and what comes back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -26,6 +26,7 @@ class Question:
     lineage: Sequence[str] = ()  # IDs, from the root agent down to this one
     team: str = ""
     marks: Sequence[str] = ()
+    pod: Mapping[str, str] | None = None
     owner: int = 0  # the user who started the instance
     reason: str = ""  # the rule's
 

@@ -39,6 +39,7 @@ def about_agent(question: Question) -> dict[str, object]:
         "team": _unicode(question.team),
         "instance": question.instance,
         "marks": list(question.marks),
+        **({"pod": question.pod} if question.pod else {}),
     }
 
 

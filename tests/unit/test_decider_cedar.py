@@ -12,7 +12,10 @@ from tests.fake_deciders import SERVERS, asking, in_loop
 POLICY = """
 permit (principal in Agent::"trusted", action, resource);
 @reason("Marked.") forbid (principal, action, resource) when { context.marks.contains("m") };
+@reason("Prod.") forbid (principal, action, resource)
+when { context has pod && context.pod.namespace == "prod" };
 """
+POD = {"namespace": "prod", "name": "bot-1", "container": "main", "image": "example.com/bot"}
 LEAD = {"uid": {"type": "Agent", "id": "lead"}, "parents": [{"type": "Agent", "id": "trusted"}]}
 
 
@@ -29,6 +32,8 @@ async def check(ask):
         ({"agent": "lead/sub", "lineage": ["lead", "lead/sub"]}, Answer(True)),
         ({"agent": "other"}, Answer(False, "No Cedar policy permits this.")),
         ({"marks": ["m"], "op": "connect"}, Answer(False, "Marked.")),
+        ({"pod": POD}, Answer(False, "Prod.")),
+        ({"pod": POD | {"namespace": "test"}}, Answer(True)),
     ]
     asked = [ask(args=["\udcff", str(n)], **changes) for n in range(50) for changes, _ in cases]
     assert await asyncio.gather(*asked) == [answer for _, answer in cases] * 50
