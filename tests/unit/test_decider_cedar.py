@@ -71,7 +71,7 @@ async def test_entities_can_come_with_the_question(kind, tmp_path):
 @in_loop
 async def test_a_bad_policy_is_refused_with_its_line(tmp_path):
     policy, _ = written(tmp_path, policy=POLICY + "forbid (principal);")
-    with pytest.raises(InputError, match=r"gate can't be used. .*/p:4: "):
+    with pytest.raises(InputError, match=r"gate can't be used. .*/p:6: "):
         await asking("cedar", policy=policy).__aenter__()
 
 
