@@ -135,6 +135,8 @@ class Terminal:
 
 @pytest.fixture
 def terminal(cli):
+    # A shell's background job ignores SIGINT, and so would its children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     terminal = Terminal(cli)
     yield terminal
     os.close(terminal.master)

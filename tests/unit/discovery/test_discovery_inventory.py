@@ -69,7 +69,7 @@ def test_a_fleet_is_merged_and_its_silent_nodes_are_named(merge):
     assert (second.node, second.id) == ("n2", "codex")
     assert beats == [Heartbeat("n1", ago(1), False), Heartbeat("n2", ago(60), True)]
 
-    table = merge(late, log, options=["--since", "5m"]).stdout
+    table = merge(late, log, options=["--since", ago(5).isoformat()]).stdout
     assert "runs \\x1b[2J" in table and "codex" not in table
     assert f"Nodes reporting: 1 of 2\nSilent: n2, last heard at {ago(60):%FT%T}Z\n" in table
     assert "Silent" not in merge(log, options=["--silent-after", "2h"]).stdout
