@@ -79,7 +79,7 @@ def test_a_unit_is_governed_from_its_first_instruction(daemon, tmp, name, settin
     assert [show(each, "ExecMainStatus") for each in (unit, f"other-{unit}")] == ["1", "0"]
     assert show(f"other-{unit}", "ActiveState") == "active"
     assert daemon.violations() == [("read", str(key), "deny", "key")]
-    start, first, *_ = daemon.events(agent="bot")
+    start, first, *_ = (each for each in daemon.events(agent="bot") if each["op"] != "end")
     assert (start["op"], first["op"], first["target"]) == ("start", "exec", "/usr/bin/cat")
 
 
