@@ -1,6 +1,7 @@
 """The daemon among a host's other processes and namespaces, and over time."""
 
 import os
+import re
 import subprocess
 import sys
 from errno import EACCES
@@ -23,8 +24,10 @@ def test_short_agents_leave_nothing_behind(daemon):
         for _ in range(count):
             assert daemon.run(lambda: os.system("/bin/true")) == 0
         until(lambda: not daemon.call("agents"))
+        daemon.call("reload")  # which gives free memory back, so that only what is kept counts
         memory = process.memory_info()
-        return memory.rss - memory.shared, process.num_fds(), set(pins.DIRECTORY.rglob("*"))
+        pinned = {re.sub(r"policy-\d+", "policy", str(path)) for path in pins.DIRECTORY.rglob("*")}
+        return memory.rss - memory.shared, process.num_fds(), pinned
 
     memory, descriptors, pinned = churn(50)
     later_memory, later_descriptors, later_pinned = churn(200)
