@@ -11,9 +11,9 @@ import pytest
 from click.testing import CliRunner
 
 from ebpf_agent.api.client import connect
-from ebpf_agent.cli import top_frame, top_monitor
 from ebpf_agent.cli.main import main
-from ebpf_agent.cli.top_monitor import Monitor
+from ebpf_agent.cli.top.frame import live
+from ebpf_agent.cli.top.monitor import SAMPLE, Monitor
 from tests.people import served_desk
 
 HOSTILE = "[bold]日本\x1b[2J\n\udcff\u202e:smile:"
@@ -32,7 +32,7 @@ def look():
 
 
 def frame(snapshot, width=120, height=40, scroll=0):
-    return [line.plain for line in top_frame.live(snapshot, "", width, height, scroll).lines]
+    return [line.plain for line in live(snapshot, "", width, height, scroll).lines]
 
 
 def test_without_a_terminal_it_prints_one_frame(desk):
@@ -62,7 +62,7 @@ def test_hostile_text_is_harmless_at_every_size(desk):
     snapshot = look()
     for width in 1, 7, 33, 80, 300:
         for height in 1, 4, 9, 19, 20, 50:
-            lines = top_frame.live(snapshot, "", width, height, 0).lines
+            lines = live(snapshot, "", width, height, 0).lines
             assert len(lines) == height
             assert all(line.cell_len <= width and line.plain.isprintable() for line in lines)
     assert f"exec '{SPELLED}'" in "\n".join(frame(snapshot))
@@ -101,7 +101,7 @@ def test_a_flood_is_sampled_and_nothing_counts_twice(desk):
         monitor = Monitor(daemon)
         desk.daemon.happen(instance="i1", verdict="deny")
         monitor.look()
-        size, now = 3 * top_monitor.SAMPLE, time.time_ns()
+        size, now = 3 * SAMPLE, time.time_ns()
         for _ in range(size):
             desk.daemon.happen(instance="i2", op="write", time=now)
         desk.daemon.state = replace(desk.daemon.state, events=size)

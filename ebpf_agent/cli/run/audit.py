@@ -11,7 +11,7 @@ from ebpf_agent.api.enrol_client import history
 from ebpf_agent.cli import files
 from ebpf_agent.cli.output import count
 from ebpf_agent.cli.report import write_report
-from ebpf_agent.cli.stderr import SharedStderr
+from ebpf_agent.cli.run.stderr import SharedStderr
 from ebpf_agent.errors import Error
 from ebpf_agent.explain.wording import VIOLATIONS, is_violation
 

@@ -11,10 +11,10 @@ import click
 from ebpf_agent.api.enrol_client import enrol
 from ebpf_agent.cli.options import agent_options
 from ebpf_agent.cli.output import complain
-from ebpf_agent.cli.run_audit import Audit
-from ebpf_agent.cli.stderr import SharedStderr
-from ebpf_agent.cli.supervisor import supervise
-from ebpf_agent.cli.watcher import Watcher
+from ebpf_agent.cli.run.audit import Audit
+from ebpf_agent.cli.run.stderr import SharedStderr
+from ebpf_agent.cli.run.supervisor import supervise
+from ebpf_agent.cli.run.watcher import Watcher
 from ebpf_agent.durations import parse_duration
 from ebpf_agent.errors import Error
 from ebpf_agent.explain.wording import VIOLATIONS

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ebpf_agent.api.dial import UnavailableError
 from ebpf_agent.api.enrol_client import watch
-from ebpf_agent.cli.stderr import SharedStderr
+from ebpf_agent.cli.run.stderr import SharedStderr
 from ebpf_agent.errors import Error
 from ebpf_agent.explain.notices import Notices
 

@@ -15,8 +15,8 @@ from contextlib import contextmanager, suppress
 from rich.console import Console, Group
 
 from ebpf_agent.api.client import connect
-from ebpf_agent.cli import top_frame
-from ebpf_agent.cli.top_monitor import Monitor, Snapshot
+from ebpf_agent.cli.top import frame
+from ebpf_agent.cli.top.monitor import Monitor, Snapshot
 from ebpf_agent.errors import Error, ForbiddenError
 
 _INTERVAL = 1.0  # seconds between looks at the daemon
@@ -86,7 +86,7 @@ def _draw(console: Console, watcher: _Watcher, suspended: threading.Event) -> bo
                 raise watcher.failure
             scene = watcher.snapshot, watcher.trouble, *console.size
             if (scene, scroll) != drawn:
-                lines, scroll, page = top_frame.live(*scene, scroll)
+                lines, scroll, page = frame.live(*scene, scroll)
                 screen.update(Group(*lines))
                 drawn = scene, scroll
             for keyboard in select.select(keyboards, [], [], _TICK)[0]:

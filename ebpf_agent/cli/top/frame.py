@@ -11,8 +11,8 @@ from rich.text import Text
 from ebpf_agent.api.backend import AgentInfo
 from ebpf_agent.cli.agents import _tree
 from ebpf_agent.cli.approvals import span
-from ebpf_agent.cli.top_monitor import Line, Rates, Snapshot
-from ebpf_agent.cli.top_table import Column, cell, table
+from ebpf_agent.cli.top.monitor import Line, Rates, Snapshot
+from ebpf_agent.cli.top.table import Column, cell, table
 from ebpf_agent.deciders.approvals_view import Approval
 
 _PRINTED_WIDTH, _PRINTED_VIOLATIONS = 160, 20

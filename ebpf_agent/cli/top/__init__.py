@@ -14,14 +14,14 @@ def top() -> None:
     from rich.console import Console
 
     from ebpf_agent.api.client import connect
-    from ebpf_agent.cli import top_frame, top_terminal
     from ebpf_agent.cli.output import print_lines
-    from ebpf_agent.cli.top_monitor import Monitor
+    from ebpf_agent.cli.top import frame, terminal
+    from ebpf_agent.cli.top.monitor import Monitor
 
     console = Console()
     if sys.stdout.isatty() and not console.is_dumb_terminal:
-        top_terminal.show(console)
+        terminal.show(console)
         return
     with connect() as daemon:
         snapshot = Monitor(daemon).look(patient=True)
-    print_lines(line.plain.rstrip() for line in top_frame.printed(snapshot))
+    print_lines(line.plain.rstrip() for line in frame.printed(snapshot))
