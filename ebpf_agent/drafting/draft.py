@@ -9,7 +9,7 @@ import yaml
 
 from ebpf_agent.policy import protection
 
-_BUILT_IN = "baseline", protection.NAME
+_BUILT_IN = "baseline", "baseline-observe", "baseline-sdk", protection.NAME
 
 
 @dataclass

@@ -18,7 +18,7 @@ REDACTED = "[REDACTED]"
 SECOND_NAME = "Under this name the file"  # how the reason for refusing a rename or link starts
 MAX_LINE = 4 << 20
 
-_ENROLMENTS = "start", "bind", "end"
+_ENROLMENTS = "start", "bind"
 
 
 class Binding(msgspec.Struct, frozen=True):
@@ -35,6 +35,7 @@ class Entry(msgspec.Struct, gc=False):
     agent: str = ""
     instance: str = ""
     lineage: tuple[str, ...] = ()
+    ancestors: tuple[str, ...] = ()
     pid: int = 0
     program: str = ""
     target: str = ""
@@ -85,17 +86,12 @@ def from_file(file: BinaryIO, selection: Selection) -> Iterator[Entry]:
     lines = iter(partial(file.readline, MAX_LINE), b"")
     since = timestamp(selection.since or 0)
     until = "~" if selection.until is None else timestamp(selection.until)
-    agent, family = selection.agent, Instances()
+    agent = selection.agent
     for entry in _entries(lines, getattr(file, "name", "-")):
         if entry.time > until or (entry.time < since and entry.op not in _ENROLMENTS):
             continue
-        if agent is None or entry.op in LOSSES or agent == entry.agent or agent in entry.lineage:
-            yield entry
-            continue
-        # The agent may be given by its instance, which its sub-agents' events don't name.
-        if entry.op in _ENROLMENTS:
-            family.follow(entry)
-        if agent == entry.instance or agent in family.of(entry).ancestors:
+        names = entry.agent, entry.instance, *entry.lineage, *entry.ancestors
+        if agent is None or agent in names or entry.op in LOSSES:
             yield entry
 
 
@@ -139,20 +135,17 @@ class Instance:
 class Instances:
     def __init__(self) -> None:
         self._named: dict[str, Instance] = {}
-        self._running: dict[tuple[str, ...], dict[str, Instance]] = {}  # by lineage
 
     def of(self, entry: Entry) -> Instance:
         instance = self._named.get(entry.instance)
         if instance is None:
-            instance = self._named[entry.instance] = Instance(entry.instance, self._parent(entry))
-            self._running.setdefault(entry.lineage, {})[entry.instance] = instance
+            parent = self._named.get(entry.ancestors[-1]) if entry.ancestors else None
+            instance = self._named[entry.instance] = Instance(entry.instance, parent)
         return instance
 
     def follow(self, entry: Entry) -> None:
         """Take note of a step in an instance's life. Other entries are ignored."""
-        if entry.op == "end":
-            self._running.get(entry.lineage, {}).pop(entry.instance, None)
-        elif entry.op == "bind":
+        if entry.op == "bind":
             self.of(entry).layers = entry.layers
         elif entry.op == "start":
             self._named.pop(entry.instance, None)  # a name may come round again
@@ -160,14 +153,6 @@ class Instances:
             instance.layers = entry.layers or (Binding(entry.target),)
             own = [layer for layer in instance.layers if layer.profile == entry.target]
             instance.own = (own or instance.layers)[-1]
-
-    def _parent(self, entry: Entry) -> Instance | None:
-        """The log names a parent by its ID. Of its instances, take the last whose layers fit."""
-        candidates = self._running.get(entry.lineage[:-1], {}) if entry.lineage else {}
-        for candidate in reversed(candidates.values()):
-            if not entry.layers or set(candidate.layers) <= set(entry.layers):
-                return candidate
-        return None
 
 
 class Gaps:

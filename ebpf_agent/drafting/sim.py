@@ -1,6 +1,5 @@
 """Replays logged operations against a policy, and gathers the verdicts that would change."""
 
-import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -15,6 +14,7 @@ from ebpf_agent.drafting.findings import REFUSALS, Change, Doubt, Result, Tally
 from ebpf_agent.drafting.history import REDACTED, Binding, Entry, Gaps, Instance, Instances
 from ebpf_agent.drafting.judge import NO_MARKS, Judge
 from ebpf_agent.errors import InputError
+from ebpf_agent.explain.commands import invoked_path
 from ebpf_agent.policy import protection
 from ebpf_agent.policy.compiler import Compiled
 from ebpf_agent.policy.fields import suggest
@@ -150,7 +150,8 @@ class Simulation:
                 self._runs[name].servers.add(entry.target)
         verdicts = self._ask(judge, bindings, entry, tree)
         verdict = verdicts[0] if len(verdicts) == 1 else max(verdicts, key=_rank)
-        if entry.op == "exec" and (invoked := _invoked(entry)) != entry.target:
+        invoked = entry.op == "exec" and invoked_path(entry.target, entry.args, entry.cwd)
+        if invoked and invoked != entry.target:
             verdicts += self._ask(judge, bindings, entry, tree, invoked)
             if _rank(second := max(verdicts, key=_rank)) > _rank(verdict):
                 self._result.doubts[Doubt.INVOKED_PATH] += entry.count * counts
@@ -257,15 +258,6 @@ def _has_answer(entry: Entry, verdict: Verdict) -> bool:
 def _rank(verdict: Verdict) -> tuple[bool, Action, bool]:
     """A refusal counts for more than whatever an observing layer says."""
     return verdict.refused, verdict.action, verdict.enforced
-
-
-def _invoked(entry: Entry) -> str:
-    """The log has no invoked path. A bare name most often leads to a link beside its target."""
-    name = entry.args[0] if entry.args else ""
-    if not name:
-        return entry.target
-    directory = entry.cwd if "/" in name else entry.target.rpartition("/")[0]
-    return posixpath.normpath(name if name[0] == "/" else f"{directory}/{name}")
 
 
 def _without_twins(entries: Iterable[Entry]) -> Iterator[Entry]:

@@ -1,5 +1,6 @@
-"""Finds the command that a model asked for inside the wrappers that agents put round it."""
+"""What an exec's record says of the command: what its wrappers hold, and how it was invoked."""
 
+import posixpath
 import re
 import shlex
 from collections.abc import Sequence
@@ -23,6 +24,15 @@ def real_command(program: str, args: Sequence[str], name: str) -> str:
         if "--" in args[:-1]:
             return shlex.join(args[args.index("--") + 1 :])
     return _peel(args[-1]) if _is_shell_call(program, args) else shlex.join(args)
+
+
+def invoked_path(program: str, args: Sequence[str], cwd: str) -> str:
+    """The log has no invoked path. A bare name most often leads to a link beside its target."""
+    name = args[0] if args else ""
+    if not name:
+        return program
+    directory = cwd if "/" in name else program.rpartition("/")[0]
+    return posixpath.normpath(name if name[0] == "/" else f"{directory}/{name}")
 
 
 def _is_shell_call(program: str, args: Sequence[str]) -> bool:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ebpf_agent import abi
 from ebpf_agent.abi import Action
 from ebpf_agent.errors import InputError
+from ebpf_agent.explain.commands import invoked_path
 from ebpf_agent.explain.wording import Event
 from ebpf_agent.policy import hosts, protection, walker
 from ebpf_agent.policy.compiler import Compiled
@@ -110,9 +111,7 @@ def _obstacles(
 
 
 def _judge(event: Event, profile: str, workspace: str | None, compiled: Compiled) -> walker.Verdict:
-    target, args = event["target"], event.get("args") or [""]
-    # The path by which a program was invoked is not recorded, but its name usually is.
-    invoked = args[0] if "/" in args[0] else f"{target.rpartition('/')[0]}/{args[0]}"
+    target, args = event["target"], event.get("args") or ()
     try:
         return walker.check(
             compiled,
@@ -122,7 +121,7 @@ def _judge(event: Event, profile: str, workspace: str | None, compiled: Compiled
             args[1:],
             program=event["program"],
             workspace=workspace,
-            invoked=invoked if args[0] else None,
+            invoked=invoked_path(target, args, event.get("cwd", "")) if args else None,
             host=event.get("host"),
             marks=event["marks"],
         )

@@ -27,6 +27,8 @@ class Log:
             {"profile": profile, "workspace": workspace},
         ]
         self.current = {"agent": agent, "instance": f"{len(self.lines):04x}", "lineage": lineage}
+        if parent:
+            self.current["ancestors"] = (*parent.get("ancestors", ()), parent["instance"])
         self.add("start", profile, more={"layers": layers})
         return self.current | {"layers": layers}
 

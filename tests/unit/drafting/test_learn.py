@@ -3,6 +3,8 @@ import string
 
 import pytest
 
+from ebpf_agent.policy.loader import load
+
 W = "/home/alice/project"
 REFUSED = {"verdict": "deny", "rule": "old-rule"}
 
@@ -192,13 +194,20 @@ def test_the_order_of_events_makes_no_difference(log, learn):
 def test_an_instance_takes_in_its_sub_agents_and_no_others(log, drafted):
     parent = log.start()
     log.add("read", "/srv/parent")
-    log.start("bot/helper", parent=parent, workspace="/srv")
-    log.add("read", "/srv/child")
     log.start()
     log.add("read", "/srv/stranger")
+    log.start("bot/helper", parent=parent, workspace="/srv")
+    log.add("read", "/srv/child")
     policy = drafted("learn", "--agent", parent["instance"], "--events", log.save())
     paths = "/srv/parent", "/srv/child", "/srv/stranger"
     assert policy.allowed("read", *paths) == ["/srv/parent", "/srv/child"]
+
+
+@pytest.mark.parametrize("agent", [*load(None).profiles, "self-protection"])
+def test_a_draft_does_not_take_a_built_in_name(log, drafted, agent):
+    log.start(agent)
+    log.add("read", "/srv/a")
+    assert drafted("learn", "--agent", agent, "--events", log.save()).profile == f"{agent}-agent"
 
 
 def test_a_log_that_is_not_enough(log, command):

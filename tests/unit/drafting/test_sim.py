@@ -102,7 +102,7 @@ NO_UPLOAD = "connect: {port: 443}, when_marked: data, action: deny"
 def test_marks_are_set_in_order_and_shared_by_one_tree(log, sim):
     parent = log.start()
     log.add("connect", "192.0.2.1:443")
-    stranger = log.start(workspace="/srv/other")
+    stranger = log.start()
     log.start("bot/helper", parent=parent)
     log.add("read", "/srv/data/a")
     log.resume(stranger)

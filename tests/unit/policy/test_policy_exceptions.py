@@ -102,6 +102,15 @@ def test_an_excepted_program_that_the_kernel_did_not_trust_gets_one_too(policy):
     assert edit.yaml == 'without: ["no-password-hashes"]\n'
 
 
+def test_a_program_that_was_invoked_by_a_relative_link_gets_one(policy):
+    loaded = policy(POLICY.replace('"**/nc"', "/w/bin/nc"))
+    event = {"id": 7, "op": "exec", "target": "/x/netcat", "args": ["./bin/nc"], "cwd": "/w"}
+    event |= {"program": "", "rule": "nc", "profile": "team", "policy": loaded.policy.digest}
+    layers = [{"profile": "team", "workspace": None}]
+    [edit] = edits(event, layers, loaded.policy, loaded.compiled)
+    assert 'exec: {program: "/x/netcat"}' in edit.yaml
+
+
 def test_with_no_policy_file_it_is_a_whole_one(policy):
     builtin = policy("version: 1")
     builtin.policy = load(None)
