@@ -33,7 +33,9 @@ def audit() -> None:
     help="Lines from `audit checkpoint` or an export, that the log must bear out. Can be repeated.",
 )
 def verify(state_dir: Path, key_file: BinaryIO | None, checkpoint_files: list[BinaryIO]) -> None:
-    """Find the first record that was edited, removed, moved or cut off, and exit with 1.
+    """Check the log's chain and signatures.
+
+    Names the first record that was edited, removed, moved or cut off, and exits with 1.
 
     Whoever can read the node's private key can sign another log. Against that, give copies of the
     public key and of checkpoints that were kept off the node.

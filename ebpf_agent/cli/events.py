@@ -8,8 +8,9 @@ import click
 
 from ebpf_agent.cli.options import json_option, moment
 from ebpf_agent.cli.output import print_json_lines, print_lines
+from ebpf_agent.explain.wording import VIOLATIONS
 
-_VERDICTS = click.Choice(["allow", "flag", "deny", "kill"], case_sensitive=False)
+_VERDICTS = click.Choice(["allow", *VIOLATIONS], case_sensitive=False)
 _DETAILS = "state", "approval", "approver", "mark", "records", "removed"
 
 

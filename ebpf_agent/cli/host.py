@@ -25,7 +25,7 @@ sensor_option = click.option(
     type=click.Path(dir_okay=False, path_type=Path),
     envvar="EBPF_AGENT_POLICY",
     show_envvar=True,
-    help="The policy. Without one there is only the built-in baseline profile.",
+    help="The policy. Without one there are only the built-in profiles.",
 )
 @state_dir_option
 @sensor_option
@@ -68,7 +68,7 @@ def doctor(context: click.Context, sensor: str) -> None:
 
 @click.command()
 def unload() -> None:
-    """Remove everything of ours from the kernel."""
+    """Remove ebpf-agent from the kernel, which ends all enforcement."""
     from ebpf_agent.kernel import loading
 
     print_lines([loading.unload()])

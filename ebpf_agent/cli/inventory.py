@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ebpf_agent.cli.options import json_option, moment
-from ebpf_agent.cli.output import print_json, print_lines, print_table
+from ebpf_agent.cli.output import complain, print_json, print_lines, print_table
 from ebpf_agent.durations import parse_duration
 from ebpf_agent.errors import InputError
 
@@ -45,7 +45,9 @@ _LONGEST = timedelta.max.days * 86400
 def inventory(
     since: int | None, merging: bool, silent_after: float, as_json: bool, files: Sequence[str]
 ) -> None:
-    """List the agents and LLM clients that nobody registered, running or not.
+    """List the agents and LLM clients that nobody registered.
+
+    Those that have ended are listed too.
 
     A TIME is a duration ago, like 10m, or an ISO 8601 time, which is local unless it names a zone.
     """
@@ -86,7 +88,7 @@ def _merge(fleet: "Fleet", files: Sequence[str]) -> None:
         try:
             with click.open_file(name, encoding="utf-8-sig") as file:
                 if not fleet.read(name, file):
-                    click.echo(f"ebpf-agent: {name!r} has no heartbeat and no finding", err=True)
+                    complain(f"{name!r} has no heartbeat and no finding")
         except UnicodeDecodeError:
             raise InputError(f"{name}: not UTF-8 text") from None
 

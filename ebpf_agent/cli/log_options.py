@@ -3,15 +3,14 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import click
 
 from ebpf_agent import paths
+from ebpf_agent.cli.options import F, together
 from ebpf_agent.durations import parse_duration
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _MIN_SIZE = 16 << 20
 
@@ -24,50 +23,6 @@ state_dir_option = click.option(
     show_envvar=True,
     help="Where the audit log is kept.",
 )
-
-
-def log_options(command: F) -> F:
-    """The daemon's, which are the fields of `audit.settings.Settings`."""
-    options = [
-        _option(
-            "--log-max-size",
-            "max_size",
-            type=_size,
-            default="1G",
-            metavar="SIZE",
-            help="Remove records to keep the log under this size; 0 for no limit.",
-        ),
-        _option(
-            "--log-max-age",
-            "max_age",
-            type=_age,
-            default="90d",
-            metavar="DURATION",
-            help="Remove records that are older; 0 for no limit.",
-        ),
-        _option("--export-stdout", is_flag=True, help="Print every event as a line of JSON."),
-        _option(
-            "--otlp-endpoint",
-            type=_url,
-            metavar="URL",
-            help="Send every event to this OTLP/HTTP collector.",
-        ),
-        _option(
-            "--otlp-headers",
-            callback=_headers,
-            metavar="NAME=VALUE,...",
-            help="Headers for the collector. Give secrets in the variable.",
-        ),
-        _option(
-            "--metrics-address",
-            type=_address,
-            metavar="HOST:PORT",
-            help="Serve /metrics, /healthz and /readyz there.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
 
 
 def _option(flag: str, *name: str, **settings: Any) -> Callable[[F], F]:
@@ -118,3 +73,43 @@ def _address(text: str) -> tuple[str, int]:
     if not (colon and port.isdecimal() and 0 < int(port) < 65536):
         raise ValueError(f"{text!r} is not an address; write it like 127.0.0.1:9464 or :9464")
     return host.strip("[]"), int(port)
+
+
+# The daemon's, which are the fields of `audit.settings.Settings`.
+log_options = together(
+    _option(
+        "--log-max-size",
+        "max_size",
+        type=_size,
+        default="1G",
+        metavar="SIZE",
+        help="Remove records to keep the log under this size; 0 for no limit.",
+    ),
+    _option(
+        "--log-max-age",
+        "max_age",
+        type=_age,
+        default="90d",
+        metavar="DURATION",
+        help="Remove records that are older; 0 for no limit.",
+    ),
+    _option("--export-stdout", is_flag=True, help="Print every event as a line of JSON."),
+    _option(
+        "--otlp-endpoint",
+        type=_url,
+        metavar="URL",
+        help="Send every event to this OTLP/HTTP collector.",
+    ),
+    _option(
+        "--otlp-headers",
+        callback=_headers,
+        metavar="NAME=VALUE,...",
+        help="Headers for the collector. Give secrets in the variable.",
+    ),
+    _option(
+        "--metrics-address",
+        type=_address,
+        metavar="HOST:PORT",
+        help="Serve /metrics, /healthz and /readyz there.",
+    ),
+)

@@ -12,27 +12,35 @@ from ebpf_agent.durations import parse_duration
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Several options as one decorator, which --help lists in this order."""
+
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 
 
-def agent_options(command: F) -> F:
-    """What `run` and `register` need to know of a new agent."""
-    options = [
-        click.option("--id", required=True, metavar="ID", help="The agent's name."),
-        click.option(
-            "--profile", default="baseline", show_default=True, metavar="NAME", help="Its rules."
-        ),
-        click.option("--team", metavar="NAME", help="The team that it works for."),
-        click.option(
-            "--workspace",
-            type=click.Path(exists=True, file_okay=False, readable=False),
-            callback=lambda _context, _option, path: path and str(Path(path).resolve()),
-            help="What ${workspace} means in its rules.  [default: its working directory]",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+# What `run` and `register` need to know of a new agent.
+agent_options = together(
+    click.option("--id", required=True, metavar="ID", help="The agent's name."),
+    click.option(
+        "--profile", default="baseline", show_default=True, metavar="NAME", help="Its rules."
+    ),
+    click.option("--team", metavar="NAME", help="The team that it works for."),
+    click.option(
+        "--workspace",
+        type=click.Path(exists=True, file_okay=False, readable=False),
+        callback=lambda _context, _option, path: path and str(Path(path).resolve()),
+        help="What ${workspace} means in its rules.  [default: its working directory]",
+    ),
+)
 
 
 def moment(text: str) -> int:

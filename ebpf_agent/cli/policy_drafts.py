@@ -66,7 +66,10 @@ def learn(
     help="What the agent itself must read and execute. Can be repeated.",
 )
 def import_(file: Path, name: str | None, runtime: tuple[str, ...]) -> None:
-    """Convert an Agent Assembly policy, and name what has no equivalent."""
+    """Convert an Agent Assembly policy.
+
+    Whatever has no equivalent is named in a comment.
+    """
     from ebpf_agent.drafting.assembly import convert
     from ebpf_agent.policy.loader import _read
 

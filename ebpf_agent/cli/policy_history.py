@@ -5,26 +5,22 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from ebpf_agent.cli.options import F, moment
+from ebpf_agent.cli.options import moment, together
 
 if TYPE_CHECKING:
     from ebpf_agent.drafting.history import Entry
 
 
-def history_options(command: F) -> F:
-    options = [
-        click.option("--since", type=moment, metavar="TIME", help="From this time on, like 7d."),
-        click.option("--until", type=moment, metavar="TIME", help="Up to this time."),
-        click.option(
-            "--events",
-            type=click.File("rb"),
-            metavar="FILE",
-            help="Read the lines of `events --json` from a file, or -, and not from the daemon.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+history_options = together(
+    click.option("--since", type=moment, metavar="TIME", help="From this time on, like 7d."),
+    click.option("--until", type=moment, metavar="TIME", help="Up to this time."),
+    click.option(
+        "--events",
+        type=click.File("rb"),
+        metavar="FILE",
+        help="Read the lines of `events --json` from a file, or -, and not from the daemon.",
+    ),
+)
 
 
 def read_history(

@@ -50,7 +50,9 @@ def schema() -> None:
 )
 @click.argument("target")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]...")
-@click.option("--profile", default="baseline", show_default=True, help="The agent's profile.")
+@click.option(
+    "--profile", default="baseline", show_default=True, metavar="NAME", help="The agent's profile."
+)
 @click.option("--program", help="The program that attempts the operation.", metavar="PATH")
 @click.option("--workspace", type=_PATH, help="What ${workspace} stands for.", metavar="DIR")
 @click.option(
@@ -72,7 +74,9 @@ def check(
     marks: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Give the verdict on one operation: exit 1 if it is refused, and otherwise 0.
+    """Give the verdict on one operation.
+
+    Exits with 1 if it is refused, and otherwise with 0.
 
     OP is exec, read, write, connect or listen. TARGET is a path, ADDRESS:PORT or @name, or, for
     connect, NAME:PORT, which is not looked up.

@@ -15,7 +15,7 @@ from ebpf_agent.cli import files
 @click.option("--agent", required=True, metavar="ID", help="An ID or an instance.")
 @click.option("--html", required=True, metavar="FILE", help="Where the page goes; - for stdout.")
 def report(agent: str, html: str) -> None:
-    """Write one self-contained page about what an agent and its sub-agents did."""
+    """Write a page about what an agent and its sub-agents did."""
     write_report(history(agent), None if html == "-" else files.destination(html))
 
 

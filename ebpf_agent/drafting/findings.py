@@ -6,9 +6,8 @@ from enum import Enum
 from typing import NamedTuple
 
 from ebpf_agent.drafting.history import Entry
+from ebpf_agent.explain.wording import REFUSALS
 from ebpf_agent.policy.model import RuleInfo
-
-REFUSALS = "deny", "kill"
 
 
 class Doubt(Enum):

@@ -14,7 +14,6 @@ from ebpf_agent.errors import InputError
 
 OPERATIONS = frozenset({"exec", "read", "write", "connect", "listen"})
 LOSSES = "gap", "retention"
-REDACTED = "[REDACTED]"
 SECOND_NAME = "Under this name the file"  # how the reason for refusing a rename or link starts
 MAX_LINE = 4 << 20
 

@@ -2,7 +2,7 @@
 
 import re
 
-from ebpf_agent.drafting.history import REDACTED
+from ebpf_agent.audit.redact import REDACTED
 
 # Globs have no escapes, and a policy is UTF-8.
 _UNSPELLABLE = re.compile(r"[*?\0\ud800-\udfff]|\$\{|\A\.\.?\Z|\A\Z|" + re.escape(REDACTED))

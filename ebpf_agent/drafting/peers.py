@@ -59,11 +59,11 @@ def _fixed_ports(
     peers: set[Peer], listeners: set[Peer]
 ) -> Iterator[tuple[tuple[str, str], tuple[int, ...]]]:
     """Yield each peer's ports, or none if they differ from run to run."""
-    own = {listener.port for listener in listeners}
+    own, are_listeners = {listener.port for listener in listeners}, peers <= listeners
     ports: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
     for peer in peers:
         ports[peer.key, peer.name].add(peer.port)
     for (key, name), used in sorted(ports.items()):
         ephemeral = {port for port in used if port >= FIRST_EPHEMERAL_PORT}
-        is_own = ephemeral & own and (peers <= listeners or Peer(key, name, 0).is_local)
+        is_own = ephemeral & own and (are_listeners or Peer(key, name, 0).is_local)
         yield (key, name), () if is_own or len(ephemeral) >= MANY_PORTS else tuple(sorted(used))

@@ -9,12 +9,14 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from ebpf_agent.abi import Action, Mode, Op, RuleFlag
+from ebpf_agent.audit.redact import REDACTED
 from ebpf_agent.drafting import history
-from ebpf_agent.drafting.findings import REFUSALS, Change, Doubt, Result, Tally
-from ebpf_agent.drafting.history import REDACTED, Binding, Entry, Gaps, Instance, Instances
+from ebpf_agent.drafting.findings import Change, Doubt, Result, Tally
+from ebpf_agent.drafting.history import Binding, Entry, Gaps, Instance, Instances
 from ebpf_agent.drafting.judge import NO_MARKS, Judge
 from ebpf_agent.errors import InputError
 from ebpf_agent.explain.commands import invoked_path
+from ebpf_agent.explain.wording import REFUSALS
 from ebpf_agent.policy import protection
 from ebpf_agent.policy.compiler import Compiled
 from ebpf_agent.policy.fields import suggest

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ebpf_agent import abi
 from ebpf_agent.abi import Action
+from ebpf_agent.audit.redact import REDACTED
 from ebpf_agent.errors import InputError
 from ebpf_agent.explain.commands import invoked_path
 from ebpf_agent.explain.wording import Event
@@ -203,7 +204,7 @@ def _exact(name: str) -> str:
 
 def _is_literal(text: str) -> bool:
     is_odd = any(each in "*?" or "\ud800" <= each <= "\udfff" for each in text)
-    return not is_odd and "[REDACTED]" not in text and len(text.encode()) < abi.MAX_PATH
+    return not is_odd and REDACTED not in text and len(text.encode()) < abi.MAX_PATH
 
 
 def _quoted(text: str) -> str:

@@ -63,7 +63,9 @@ def run(
     fail_on: str | None,
     **agent: Any,
 ) -> None:
-    """Run a command as an agent, governed from its first instruction.
+    """Run a command as an agent.
+
+    It is governed from its first instruction.
 
     Exits with the command's status, or 128+N if signal N ended it. Otherwise 123 is for --fail-on,
     124 means that it timed out, 125 that it could not be governed and so was not run or that

@@ -15,6 +15,7 @@ from ebpf_agent.api.approvals_client import ApprovalsClient
 from ebpf_agent.api.backend import AgentInfo, Status
 from ebpf_agent.api.client import Client
 from ebpf_agent.deciders.approvals_view import Approval
+from ebpf_agent.explain.wording import VIOLATIONS
 
 SAMPLE = 2000  # events read for the rates at one look; the rest are estimated from them
 _RATE_WINDOW = 5  # seconds
@@ -24,7 +25,6 @@ _LATENESS = 10  # seconds by which an event's time may lag behind its place in t
 _READING_TIME = 0.2  # seconds for violations at one look
 _LISTING_SHARE = 0.03  # of the time, at most, goes on listing agents
 _KEPT_AGENTS, _KEPT_EACH = 200, 50  # latest offenders, and different violations of each
-_VIOLATIONS = "flag", "deny", "kill"
 
 
 class Line(msgspec.Struct, gc=False):
@@ -165,7 +165,7 @@ class _Violations:
     def read(self, known: int, seconds: float) -> None:
         """The log is known to reach the id `known`."""
         now, deadline = time.time_ns(), time.monotonic() + seconds
-        wanted = {"after": self._after, "since": self._since, "verdicts": _VIOLATIONS}
+        wanted = {"after": self._after, "since": self._since, "verdicts": VIOLATIONS}
         for batch in self._daemon.events(**wanted):
             self._keep(_decode(batch))
             if time.monotonic() > deadline:
