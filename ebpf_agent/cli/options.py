@@ -38,7 +38,8 @@ agent_options = together(
         "--workspace",
         type=click.Path(exists=True, file_okay=False, readable=False),
         callback=lambda _context, _option, path: path and str(Path(path).resolve()),
-        help="What ${workspace} means in its rules.  [default: its working directory]",
+        help="What ${workspace} means in its rules.  "
+        "[default: its working directory, unless that is / or a home]",
     ),
 )
 
