@@ -1,5 +1,6 @@
 """The commands that print a policy for a person to edit: `learn` and `import`."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -50,6 +51,7 @@ def learn(
     from ebpf_agent.drafting.learn import draft_profile
     from ebpf_agent.drafting.usage import Usage
 
+    gc.disable()  # Little here is garbage, and looking for it takes a growing share of the time.
     usage = Usage(*compile_file(None))
     usage.gather(read_history(events, agent, since, until))
     _print(draft_profile(usage, name))
