@@ -13,15 +13,7 @@ import msgspec
 
 from ebpf_agent.decision_point.entities import EntityStore, Uid, references
 from ebpf_agent.decision_point.files import read_text
-from ebpf_agent.decision_point.query import (
-    Decision,
-    Party,
-    Query,
-    Record,
-    decode,
-    from_grpc,
-    to_cedar,
-)
+from ebpf_agent.decision_point.query import Decision, Party, Query, Record, decode, to_cedar
 from ebpf_agent.decision_point.schemas import (
     OWN_ACTIONS,
     OWN_RESOURCES,
@@ -30,7 +22,6 @@ from ebpf_agent.decision_point.schemas import (
     is_action,
 )
 from ebpf_agent.errors import InputError
-from ebpf_agent.proto.agentguard_pb2 import EvaluationRequest, EvaluationResponse
 
 # cedarpy reports no positions, so we find where each policy of a file starts.
 _STATEMENT = re.compile(r'(?:\s|//.*)*+((?:"(?:\\.|[^"\\])*+"|//.*|[^;])*+;?)')
@@ -109,11 +100,6 @@ class CedarPolicy:
         if fault := self._schemas.fault(statement, tree | {"annotations": {}}):
             raise InputError(f"{place}: in the policy that starts here: {fault}")
         return tree
-
-    def evaluate(self, request: EvaluationRequest) -> EvaluationResponse:
-        """`decide`, in gRPC's terms."""
-        decision = self.decide(from_grpc(request))
-        return EvaluationResponse(decision=decision.allowed, reason=decision.reason)
 
     def decide(self, query: Query) -> Decision:
         """Raises `InputError` if the query is malformed or does not fit its action's schema."""

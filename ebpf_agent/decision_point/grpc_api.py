@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc  # type: ignore[import-untyped]
 
-from ebpf_agent.decision_point.query import MAX_BYTES, Query, from_grpc
+from ebpf_agent.decision_point.query import MAX_BYTES, Action, Party, Query, Record, decode
 from ebpf_agent.decision_point.service import DecisionPoint
 from ebpf_agent.errors import Error, InputError
 from ebpf_agent.proto import agentguard_pb2_grpc
@@ -39,6 +39,16 @@ class _AccessEvaluation(agentguard_pb2_grpc.AccessEvaluationServicer):
         if isinstance(outcome, InputError):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(outcome))
         return EvaluationResponse(decision=outcome.allowed, reason=outcome.reason)
+
+
+def from_grpc(request: EvaluationRequest) -> Query:
+    return Query(
+        Party(request.subject.type, request.subject.id),
+        Action(id=request.action.id),
+        Party(request.resource.type, request.resource.id),
+        decode(request.context_json or "{}", Record, "context_json"),
+        decode(request.entities_json or "[]", list[Record], "entities_json"),
+    )
 
 
 def _query(request: EvaluationRequest) -> Query | InputError:

@@ -6,7 +6,6 @@ import msgspec
 from msgspec import Struct
 
 from ebpf_agent.errors import InputError
-from ebpf_agent.proto.agentguard_pb2 import EvaluationRequest
 
 MAX_BYTES = 4 << 20  # of a request
 MAX_DEPTH = 32  # of a context or of properties
@@ -49,16 +48,6 @@ def decode(text: str | bytes, shape: type[T], name: str) -> T:
         return msgspec.json.decode(text, type=shape)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name}: {error}") from error
-
-
-def from_grpc(request: EvaluationRequest) -> Query:
-    return Query(
-        Party(request.subject.type, request.subject.id),
-        Action(id=request.action.id),
-        Party(request.resource.type, request.resource.id),
-        decode(request.context_json or "{}", Record, "context_json"),
-        decode(request.entities_json or "[]", list[Record], "entities_json"),
-    )
 
 
 def to_cedar(value: Any, depth: int = MAX_DEPTH) -> Any:

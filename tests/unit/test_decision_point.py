@@ -17,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from ebpf_agent.deciders.agentguard import AgentguardClient, to_request
 from ebpf_agent.deciders.question import Answer, DeciderError, Question
 from ebpf_agent.decision_point.cedar import CedarPolicy
-from ebpf_agent.decision_point.grpc_api import SERVICE
+from ebpf_agent.decision_point.grpc_api import SERVICE, from_grpc
 from ebpf_agent.decision_point.server import serving
 from ebpf_agent.errors import Error, InputError
 from ebpf_agent.proto.agentguard_pb2 import EntityRef
@@ -79,7 +79,7 @@ def test_marks_may_be_left_out() -> None:
     context.pop("marks", None)
     for marks, allowed in ({}, True), ({"marks": ["x"]}, False):
         request.context_json = json.dumps(context | marks)
-        assert policy.evaluate(request).decision is allowed
+        assert policy.decide(from_grpc(request)).allowed is allowed
 
 
 def test_an_evaluation_error_is_a_no() -> None:

@@ -8,6 +8,7 @@ import pytest
 from ebpf_agent.deciders.agentguard import to_request
 from ebpf_agent.deciders.question import Question
 from ebpf_agent.decision_point.cedar import CedarPolicy
+from ebpf_agent.decision_point.grpc_api import from_grpc
 from ebpf_agent.decision_point.query import Query
 from ebpf_agent.decision_point.schemas import SCHEMA as OURS
 from ebpf_agent.errors import InputError
@@ -20,7 +21,9 @@ entity User; entity Agent { parent?: Agent }; entity Mailbox { owner: String };
 action "ToolCall::send_email"
   appliesTo { principal: [User, Agent], resource: Mailbox, context: { to: String } };
 """
-PIP = to_request(Question(agent="a", instance="i", rule="r", op="exec", target="/pip", uid=0), 0)
+PIP = from_grpc(
+    to_request(Question(agent="a", instance="i", rule="r", op="exec", target="/pip", uid=0), 0)
+)
 
 
 @pytest.fixture
@@ -64,7 +67,7 @@ def test_a_forbid_about_an_sdk_binds_it_alone(load, rest):
     policy = load(f"{PERMIT}forbid {rest};")
     decision = decide(policy, action={"name": "send_email"})
     assert (decision.allowed, decision.policies) == (False, ["at line 2"])
-    assert policy.evaluate(PIP).decision
+    assert policy.decide(PIP).allowed
 
 
 @pytest.mark.parametrize("schema", [None, SCHEMA])
@@ -117,7 +120,7 @@ def test_lineage_stands_in_for_entities(load):
             subject={"type": "Agent", "id": "c", "properties": {"team": "t"}},
             action={"name": "exec"},
             resource={"type": "Program", "id": "/pip"},
-            context=json.loads(PIP.context_json) | {"lineage": [root, "b", "c"]},
+            context=PIP.context | {"lineage": [root, "b", "c"]},
         )
         assert decision.allowed is allowed
 
@@ -125,7 +128,7 @@ def test_lineage_stands_in_for_entities(load):
 def test_a_schema_checks_an_sdks_policies_and_questions(load):
     text = f"permit (principal, {EXEC}, resource); permit (principal, {MAIL}, resource is Mailbox)"
     policy = load(text + 'when { resource.owner == "u" };', SCHEMA)
-    assert policy.evaluate(PIP).decision and not policy.unchecked_actions
+    assert policy.decide(PIP).allowed and not policy.unchecked_actions
     assert decide(policy, action={"id": "send_email"}, resource=mailbox(owner="u")).allowed
     for bad in {"context": {}}, {"action": {"name": "fly"}}, {"resource": mailbox(owner=1)}:
         with pytest.raises(InputError):
@@ -138,14 +141,14 @@ def test_a_schema_may_replace_ours(load):
     schema = OURS.replace("in [Agent];", "in [Agent] { trusted?: Bool };")
     entities = json.dumps([{"uid": {"type": "Agent", "id": "a"}, "attrs": {"trusted": True}}])
     text = "permit (principal, action, resource) when { principal has trusted };"
-    assert load(text, schema, entities).evaluate(PIP).decision
-    assert not load(text, schema).evaluate(PIP).decision
+    assert load(text, schema, entities).decide(PIP).allowed
+    assert not load(text, schema).decide(PIP).allowed
     assert decide(
         load(text, schema),
         subject={"type": "Agent", "id": "a", "properties": {"uid": 0, "trusted": True}},
         action={"name": "ToolCall::exec"},
         resource={"type": "Program", "id": "/pip", "properties": {"target": "/pip"}},
-        context=json.loads(PIP.context_json),
+        context=PIP.context,
     ).allowed
 
 
@@ -162,7 +165,7 @@ def test_stored_entities_join_a_requests_and_outrank_them(load):
     text = f"""permit (principal in Group::"outer", {EXEC}, resource);
         permit (principal, {MAIL}, resource) when {{ resource.owner.away && resource.open }};"""
     policy = load(text, None, json.dumps(entities))
-    assert policy.evaluate(PIP).decision
+    assert policy.decide(PIP).allowed
     assert decide(policy, resource=mailbox(owner="me", open=True)).allowed
 
 
