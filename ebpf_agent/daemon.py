@@ -1,8 +1,6 @@
 """Wires the parts together, and serves them to the API."""
 
 import asyncio
-import ctypes
-import gc
 import logging
 import resource
 import signal
@@ -14,7 +12,7 @@ from importlib.metadata import version
 from os import getpid
 from pathlib import Path
 
-from ebpf_agent import hindsight, paths, supervision
+from ebpf_agent import hindsight, memory, paths, supervision
 from ebpf_agent.abi import Action, PleaKind
 from ebpf_agent.agents import processes
 from ebpf_agent.agents.controls import Controls
@@ -26,6 +24,7 @@ from ebpf_agent.agents.instance import Instance
 from ebpf_agent.agents.newcomers import Newcomers
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.agents.selectors import Selectors, check_spares_daemon
+from ebpf_agent.agents.witnesses import Witnesses
 from ebpf_agent.api import approvals
 from ebpf_agent.api.backend import AgentInfo, Caller, Enrolment, Killed, Status
 from ebpf_agent.api.server import AddService, serve
@@ -62,6 +61,7 @@ def run(
     logging.basicConfig(format="ebpf-agent: %(message)s", level=logging.INFO)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a policy to reload
     loading.check_host(sensor_kind)
+    memory.avoid_huge_pages()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     watch, protected = Watch(policy), _own_files(state_dir)
@@ -91,12 +91,6 @@ def _own_files(state_dir: Path) -> Protected:
         code=tuple(code),
         admin_socket=paths.API_SOCKET,
     )
-
-
-def _return_memory() -> None:
-    """A load needs many times what it leaves, and glibc would keep the rest."""
-    gc.collect()
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 class Daemon:
@@ -161,7 +155,7 @@ class Daemon:
         self._sensor.attach()
         self._registry.strike(self._registry.doomed())
         self._select(policy)
-        _return_memory()
+        memory.give_back()
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         async with asyncio.TaskGroup() as group:
             loop.add_signal_handler(signal.SIGHUP, lambda: group.create_task(self._try_reload()))
@@ -217,7 +211,7 @@ class Daemon:
                 self._policy_error = str(error)
                 raise
             finally:
-                _return_memory()
+                memory.give_back()
         self._policy_error = ""
         return self.status()
 
@@ -351,14 +345,18 @@ class Daemon:
             self._resolution.keep_only({each.view for each in self._registry.instances.values()})
 
     async def _sweep_for_ever(self) -> None:
+        witnesses = Witnesses(self._registry)
         while True:
             await asyncio.sleep(_SWEEP_INTERVAL)
             self._sensor.set_clock()
             self._newcomers.welcome()  # in case the ring of pleas was full
-            if self._registry.instances:
+            if not witnesses.vouch_for_all():
                 self._sweep()
-                if self._sensor.after_the_fact and (doomed := self._registry.doomed()):
-                    self._registry.strike(doomed)  # nothing has kept them from forking
+                witnesses.appoint()
+            if self._registry.instances:
+                self.flush()
+                if self._sensor.after_the_fact:
+                    hindsight.strike_doomed(self._registry)
                 self._recorder.record_skipped_hooks()
                 self._resolution.follow_own_view()
 

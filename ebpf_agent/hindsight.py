@@ -25,6 +25,12 @@ def kill(registry: Registry, record: Record) -> None:
     event.reason = f"{event.reason} {outcome}".strip()
 
 
+def strike_doomed(registry: Registry) -> None:
+    """Again, since nothing has kept them from forking."""
+    if doomed := registry.doomed():
+        registry.strike(doomed)
+
+
 class LateRecorder(Recorder):
     def append(self, events: list[Event], position: int | None = None) -> bool:
         for event in events:

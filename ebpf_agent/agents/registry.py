@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import reduce
 from operator import or_
@@ -27,6 +27,7 @@ class Registry:
     def __init__(self, sensor: Sensor, notes: Notes) -> None:
         self._sensor, self._notes = sensor, notes
         self._views: dict[int, int] = {}
+        self.revision = 0  # grows with each change, so that chores can tell when there is none
         stored = sorted(notes.read("agent-*", Instance), key=lambda each: each.number)
         self.instances = {each.number: each for each in stored}
         for member in sensor.members():
@@ -38,7 +39,9 @@ class Registry:
         no instance that uses it."""
         descriptor = processes.open_view(pid)
         view = os.fstat(descriptor).st_ino
-        if self._views.setdefault(view, descriptor) != descriptor:
+        if self._views.setdefault(view, descriptor) == descriptor:
+            self.revision += 1
+        else:
             os.close(descriptor)
         return view
 
@@ -71,6 +74,7 @@ class Registry:
     def update(self, instance: Instance) -> None:
         self._notes.write(f"agent-{instance.number}", instance)
         self.instances[instance.number] = instance
+        self.revision += 1
 
     def set_bindings(self, instance: Instance, profiles: Mapping[str, int]) -> None:
         """Those of a live instance may only grow."""
@@ -145,28 +149,33 @@ class Registry:
 
     def finished(self) -> list[Instance]:
         """The instances that have no process left, nor a sub-agent with one."""
-        if self.instances.keys() <= self.members().keys():
-            return []
-        forks = {number: self._sensor.forks(number) for number in self.instances}
-        idle = self._without(self.instances, self.members())
-        if idle:
+        if idle := self._without_processes(self.instances):
             # One scan can miss a chain of processes that each fork and exit. Two can't, unless
             # there was a fork meanwhile.
-            alive = set(self.members())
-            alive |= {n for n in idle if self._sensor.forks(n) != forks[n]}
-            idle = self._without(idle, alive)
+            forks = {number: self._sensor.forks(number) for number in idle}
+            idle = self._without_processes(self._without_processes(idle))
+            idle = self._without(idle, [n for n in forks if self._sensor.forks(n) != forks[n]])
         return [self.instances[number] for number in sorted(idle, reverse=True)]
 
+    def _without_processes(self, numbers: Collection[int]) -> set[int]:
+        return self._without(numbers, {member.instance for member in self._sensor.members()})
+
     def _without(self, numbers: Collection[int], alive: Collection[int]) -> set[int]:
-        # By their slots, since the kernel may have made some that we have yet to see.
-        living = (slot for number in alive if (slot := self._sensor.agent(number)).taken == number)
-        return set(numbers).difference(*(slot.lineage for slot in living))
+        left = set(numbers).difference(alive)
+        return left.difference(*map(self._lineage, alive)) if left else left
+
+    def _lineage(self, number: int) -> Sequence[int]:
+        if instance := self.instances.get(number):
+            return instance.numbers
+        slot = self._sensor.agent(number)  # the kernel may have made one that we have yet to see
+        return slot.lineage if slot.taken == number else ()
 
     def remove(self, instances: Collection[Instance]) -> None:
         for instance in instances:
             self._sensor.free(instance.number)
             self._notes.remove(f"agent-{instance.number}")
             del self.instances[instance.number]
+            self.revision += 1
         for view in self._views.keys() - {each.view for each in self.instances.values()}:
             os.close(self._views.pop(view))
 

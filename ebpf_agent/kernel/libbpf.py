@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache, cached_property
 from pathlib import Path
@@ -30,18 +31,17 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, then the arguments
     "bpf_object__close": [None, c_void_p],
     "bpf_object__find_map_by_name": [c_void_p, c_void_p, c_char_p],
     "bpf_object__next_program": [c_void_p, c_void_p, c_void_p],
+    "bpf_object__next_map": [c_void_p, c_void_p, c_void_p],
+    "bpf_map__name": [c_char_p, c_void_p],
     "bpf_map__fd": [c_int, c_void_p],
     "bpf_map__initial_value": [c_void_p, c_void_p, c_void_p],
     "bpf_map__set_max_entries": [c_int, c_void_p, c_uint32],
-    "bpf_map__max_entries": [c_uint32, c_void_p],
     "bpf_map__reuse_fd": [c_int, c_void_p, c_int],
     "bpf_program__name": [c_char_p, c_void_p],
     "bpf_program__fd": [c_int, c_void_p],
     "bpf_program__set_autoload": [c_int, c_void_p, c_bool],
-    "bpf_program__attach": [c_void_p, c_void_p],
-    "bpf_program__attach_cgroup": [c_void_p, c_void_p, c_int],
-    "bpf_link__fd": [c_int, c_void_p],
-    "bpf_link__destroy": [c_int, c_void_p],
+    "bpf_program__expected_attach_type": [c_int, c_void_p],
+    "bpf_link_create": [c_int, c_int, c_int, c_int, c_void_p],
     "bpf_map_create": [c_int, c_int, c_char_p, c_uint32, c_uint32, c_uint32, c_void_p],
     "bpf_map_lookup_elem": [c_int, c_int, c_void_p, c_void_p],
     "bpf_map_update_elem": [c_int, c_int, c_void_p, c_void_p, c_uint64],
@@ -70,7 +70,7 @@ class _RunOptions(ctypes.Structure):
 
 
 class _MapInfo(ctypes.Structure):
-    _fields_ = (("unused", c_uint32 * 3), ("value_size", c_uint32))
+    _fields_ = (("unused", c_uint32 * 3), ("value_size", c_uint32), ("max_entries", c_uint32))
 
 
 class _ProgramInfo(ctypes.Structure):
@@ -212,14 +212,15 @@ class Program:
     def leave_out(self) -> None:
         _call("bpf_program__set_autoload", self._pointer, False)
 
+    def outlive_object(self) -> Handle:
+        """Takes what the other methods need from the loaded object."""
+        self._hook = _call("bpf_program__expected_attach_type", self._pointer)
+        self._fd = os.dup(_call("bpf_program__fd", self._pointer))
+        del self._pointer
+        return Handle(self._fd)
+
     def attach(self, cgroup: int | None = None) -> Link:
-        if cgroup is None:
-            link = _call("bpf_program__attach", self._pointer)
-        else:
-            link = _call("bpf_program__attach_cgroup", self._pointer, cgroup)
-        fd = os.dup(_call("bpf_link__fd", link))
-        library().bpf_link__destroy(link)
-        return Link(fd)
+        return Link(_call("bpf_link_create", self._fd, cgroup or 0, self._hook, None))
 
     def run(self, context: ctypes.Structure | ctypes.c_uint32) -> None:
         options = _RunOptions(
@@ -227,12 +228,11 @@ class Program:
             context=ctypes.addressof(context),
             context_size=ctypes.sizeof(context),
         )
-        _call("bpf_prog_test_run_opts", _call("bpf_program__fd", self._pointer), byref(options))
+        _call("bpf_prog_test_run_opts", self._fd, byref(options))
 
     def misses(self) -> int:
         """How often the kernel skipped it because it was already running on that CPU."""
-        fd = _call("bpf_program__fd", self._pointer)
-        return int(_info(fd, _ProgramInfo).recursion_misses)
+        return int(_info(self._fd, _ProgramInfo).recursion_misses)
 
 
 class Object:
@@ -240,18 +240,26 @@ class Object:
 
     def __init__(self, name: str) -> None:
         path = Path(__file__).with_name(f"{name}.bpf.o")
-        self._pointer = _call("bpf_object__open_file", bytes(path), None)
-        self.programs: dict[str, Program] = {}
-        pointer = None
-        while pointer := library().bpf_object__next_program(self._pointer, pointer):
-            program = Program(pointer)
-            self.programs[program.name] = program
+        self._pointer: int | None = _call("bpf_object__open_file", bytes(path), None)
+        self.programs = {each.name: each for each in map(Program, self._each("program"))}
+        self._maps: dict[str, int] = {}
+        self._descriptors = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._descriptors.close()
+        self._close()
+
+    def _close(self) -> None:
         library().bpf_object__close(self._pointer)
+        self._pointer = None
+
+    def _each(self, kind: str) -> Iterator[int]:
+        pointer = None
+        while pointer := getattr(library(), f"bpf_object__next_{kind}")(self._pointer, pointer):
+            yield pointer
 
     def _find(self, name: str) -> int:
         return _call("bpf_object__find_map_by_name", self._pointer, name.encode())
@@ -263,9 +271,6 @@ class Object:
         data = _call("bpf_map__initial_value", self._find(section), byref(c_size_t()))
         ctypes.memmove(data, byref(value), ctypes.sizeof(value))
 
-    def capacity(self, name: str) -> int:
-        return _call("bpf_map__max_entries", self._find(name))
-
     def resize(self, name: str, entries: int) -> None:
         _call("bpf_map__set_max_entries", self._find(name), entries)
 
@@ -273,11 +278,21 @@ class Object:
         _call("bpf_map__reuse_fd", self._find(name), existing.fd)
 
     def load(self) -> None:
+        """Keeps only descriptors, since libbpf would hold on to megabytes of instructions."""
         _warnings.clear()
         try:
             _call("bpf_object__load", self._pointer)
         except OSError as error:
             raise LoadError(error, b"".join(_warnings).decode(errors="replace")) from error
+        for program in self.programs.values():
+            self._descriptors.enter_context(program.outlive_object())
+        for pointer in self._each("map"):
+            own = self._descriptors.enter_context(Handle(os.dup(_call("bpf_map__fd", pointer))))
+            self._maps[library().bpf_map__name(pointer).decode()] = own.fd
+        self._close()
 
     def map(self, name: str) -> Map:
-        return Map(os.dup(_call("bpf_map__fd", self._find(name))))
+        return Map(os.dup(self._maps[name]))
+
+    def capacity(self, name: str) -> int:
+        return int(_info(self._maps[name], _MapInfo).max_entries)

@@ -35,10 +35,11 @@ class Actions:
         self._registry, self._enroller, self._recorder = registry, enroller, recorder
         self._ledger, self._trails = ledger, trails
         self._policed: set[int] = set()  # the instances that this policy has been applied to
+        self._policed_at: int | None = None  # the registry's revision
 
     def configure(self, policy: Policy) -> None:
         self._wanted, self._digest = policy.ungoverned, policy.digest
-        self._policed.clear()
+        self._policed, self._policed_at = set(), None
         # An earlier policy may have left these as they were.
         for pid, (start, name) in list(self._ledger.roots.items()):
             if (finding := self._ledger.live[name]).state == "ungoverned":
@@ -107,7 +108,9 @@ class Actions:
                 self._ledger.follow(instance)
 
     def police_newcomers(self) -> None:
-        instances = self._registry.instances
+        if self._policed_at == self._registry.revision:
+            return
+        instances, self._policed_at = self._registry.instances, self._registry.revision
         self._policed.intersection_update(instances)
         for number in sorted(instances.keys() - self._policed):
             with acting_on(instances[number].pid):

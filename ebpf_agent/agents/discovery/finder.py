@@ -55,6 +55,7 @@ class Discovery:
         self._catalogue: Catalogue
         self._sources: object = None  # what the catalogue was made of
         self._searched: set[int] = set()  # for sub-agents
+        self._searched_at: int | None = None  # the registry's revision
         self._pending: list[Sighting] = []
         self._awaited: dict[int, int] = {}  # when each pid's grace ends
         self._losses_recorded = 0
@@ -166,7 +167,9 @@ class Discovery:
 
     def _within_newcomers(self) -> list[Sighting]:
         """What a tree started before it became an agent may be its sub-agents."""
-        instances = self._registry.instances
+        if self._searched_at == self._registry.revision:
+            return []
+        instances, self._searched_at = self._registry.instances, self._registry.revision
         new, self._searched = instances.keys() - self._searched, set(instances)
         if not new:
             return []

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ebpf_agent.agents.discovery.inventory import Inventory
 from ebpf_agent.agents.discovery.trails import Sighting
 from ebpf_agent.agents.discovery.verdicts import Verdict
 from ebpf_agent.agents.instance import Instance
+from ebpf_agent.agents.lookout import Lookout
 from ebpf_agent.agents.places import Place, shown
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.api.backend import AgentInfo
@@ -40,6 +42,9 @@ class Ledger:
         self.live: dict[str, Finding] = {}  # by the name of its instance, which it may not have
         self.roots: dict[int, tuple[int, str]] = {}  # the start and finding of each one's first pid
         self._places: dict[str, Place | None] = {}  # of the live ones
+        self._partly_placed: set[str] = set()
+        self._lookout = Lookout()  # of the roots
+        self._all_live_at: int | None = None  # the registry's revision
         self.quiet = False  # findings are only listed
 
     def at(self, root: Sighting) -> Finding | None:
@@ -88,6 +93,8 @@ class Ledger:
                 running=True,
             )
         self.roots[root.pid] = root.start, name
+        with suppress(OSError), trails.held(root.pid, root.start) as pidfd:
+            self._lookout.watch(root.pid, pidfd)
         self._keep(
             finding, place, news=not old or (old.state, old.id) != (finding.state, finding.id)
         )
@@ -116,13 +123,17 @@ class Ledger:
 
     def complete_places(self, complete: Callable[[Place, int], Place]) -> None:
         """A process may be found before the API server has told of its pod."""
-        for name, place in list(self._places.items()):
-            finding = self.live[name]
-            if place and place.is_partial and (fuller := complete(place, finding.pid)) != place:
+        for name in list(self._partly_placed):
+            finding, place = self.live[name], self._places[name]
+            if place and (fuller := complete(place, finding.pid)) != place:
                 self._keep(finding, fuller, news=fuller.pod != finding.pod)
 
     def _keep(self, finding: Finding, place: Place | None, *, news: bool) -> None:
-        self._places[finding.instance] = place
+        self._places[finding.instance], self._all_live_at = place, None
+        if place and place.is_partial:
+            self._partly_placed.add(finding.instance)
+        else:
+            self._partly_placed.discard(finding.instance)
         known = {key: value for key, value in shown(place).items() if value}
         finding = replace(finding, **known)
         if finding != self.live.get(finding.instance):
@@ -155,14 +166,23 @@ class Ledger:
 
     def over(self) -> set[str]:
         """The findings that have no process left, or whose agent has since been registered."""
-        roots = self.roots.items()
-        alive = {name for pid, (start, name) in roots if trails.start_of(pid) == start}
+        if not self._lookout.forget_exited() and self._all_live_at == self._registry.revision:
+            return set()
+        running = {
+            pid: name
+            for pid, (start, name) in self.roots.items()
+            if pid in self._lookout.watched or trails.start_of(pid) == start
+        }
+        alive = set(running.values())
         for instance in self._registry.instances.values():
             if instance.state == "ungoverned":
                 alive.add(instance.name)
             else:
                 alive.discard(self.roots.get(instance.pid, (0, ""))[1])
-        return self.live.keys() - alive
+        over = self.live.keys() - alive
+        settled = not over and running.keys() <= self._lookout.watched
+        self._all_live_at = self._registry.revision if settled else None
+        return over
 
     def end(self, names: set[str]) -> None:
         for finding in self._refreshed(names):
@@ -170,6 +190,8 @@ class Ledger:
             del self.live[finding.instance], self._places[finding.instance]
         if names:
             self.roots = {pid: root for pid, root in self.roots.items() if root[1] not in names}
+            self._partly_placed -= names
+            self._lookout.keep_only(self.roots)
 
     def save(self) -> None:
         """Notes that those which run have been seen now."""
