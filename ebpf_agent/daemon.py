@@ -6,7 +6,6 @@ import resource
 import signal
 import sys
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from os import getpid
@@ -23,7 +22,7 @@ from ebpf_agent.agents.enrolment import Enroller
 from ebpf_agent.agents.instance import Instance
 from ebpf_agent.agents.newcomers import Newcomers
 from ebpf_agent.agents.registry import Registry
-from ebpf_agent.agents.selectors import Selectors, check_spares_daemon
+from ebpf_agent.agents.selectors import Selectors
 from ebpf_agent.agents.witnesses import Witnesses
 from ebpf_agent.api import approvals
 from ebpf_agent.api.backend import AgentInfo, Caller, Enrolment, Killed, Status
@@ -46,7 +45,7 @@ from ebpf_agent.kernel.pleas import Pleas
 from ebpf_agent.kernel.resolution import Resolution
 from ebpf_agent.kernel.sensor import Sensor
 from ebpf_agent.kubernetes import Kubernetes
-from ebpf_agent.policy.compiler import compile_policy
+from ebpf_agent.policy.compiler import Compiled, compile_policy
 from ebpf_agent.policy.loader import Policy, Protected, load
 from ebpf_agent.policy.loader.watch import Watch
 
@@ -110,6 +109,7 @@ class Daemon:
         self.store = store
         self._sensor, self._node = loaded, node
         self._watch, self._protected = watch, protected
+        self._in_force: tuple[Policy, Compiled] | None = None
         self._policy_error = ""
         self._reloading = asyncio.Lock()
         self._registry = Registry(loaded, notes)
@@ -219,11 +219,9 @@ class Daemon:
         generations, registry = self._generations, self._registry
         changed = not generations.by_number or policy.digest != generations.current.digest
         self._sensor.check(policy)
-        check_spares_daemon(policy)
+        self._selectors.check(policy)
         self._kubernetes.check(policy)
-        numbers = generations.numbering(policy)
-        marks = generations.mark_bits(policy, registry.marks_in_use())
-        compiled = await asyncio.to_thread(compile_policy, policy, numbers, marks)
+        compiled = await self._compile(policy)
         with ExitStack() as undo:
             deciders = await self._panel.prepare(policy.deciders) if new_deciders else None
             if deciders:
@@ -233,6 +231,8 @@ class Daemon:
             in_use = {b.profile for each in registry.instances.values() for b in each.bindings}
             generations.install(policy, compiled, in_use, keep_answers=not new_deciders)
             undo.pop_all()
+        self._in_force = policy, compiled
+        self._watch.follow(policy.decider_files)
         if generations.current.era == generations.current.number:
             self._holds.release_all()
         if deciders:
@@ -246,6 +246,20 @@ class Daemon:
         if changed:
             self._approvals.policy_changed()
             self._recorder.note("reload", target=policy.file or "", policy=policy.digest)
+
+    async def _compile(self, policy: Policy) -> Compiled:
+        """Most new mounts change no spelling."""
+        marks = self._generations.mark_bits(policy, self._registry.marks_in_use())
+        if self._in_force:
+            last, compiled = self._in_force
+            if (policy, marks) == (last, compiled.marks):
+                return compiled
+        numbers = self._generations.numbering(policy)
+        return await asyncio.to_thread(compile_policy, policy, numbers, marks)
+
+    async def policy_as_filed(self) -> tuple[Policy, Compiled] | None:
+        async with self._reloading:
+            return None if self._policy_error or self._watch.is_edited() else self._in_force
 
     def _select(self, policy: Policy) -> None:
         """Only once the programs are attached, or a child of what is adopted could slip away."""
@@ -269,13 +283,12 @@ class Daemon:
         self._sweep()
         members = self._registry.members()
         return [
-            self._info(each, [member.pid for member in members.get(number, [])])
+            self.controls.info(
+                each, [one.pid for one in members.get(number, [])], self._marks(each)
+            )
             for number, each in self._registry.instances.items()
             if owner in (None, each.owner)
         ] + self._discovery.findings(owner)
-
-    def _info(self, instance: Instance, pids: list[int]) -> AgentInfo:
-        return replace(self.controls.info(instance, pids), marks=self._marks(instance))
 
     def _marks(self, instance: Instance) -> list[str]:
         return self._generations.current.mark_names(self._registry.marks(instance))
@@ -294,8 +307,7 @@ class Daemon:
 
     def _policed(self, instance: Instance) -> AgentInfo:
         """`ungoverned` has its say over a claimant before that hears from us."""
-        if isinstance(self._discovery, Discovery):
-            self._discovery.actions.police(instance)
+        self._discovery.police(instance)
         return self.controls.info(self._registry.instances[instance.number], [instance.pid])
 
     def _announce(self, step: str, instance: Instance) -> None:

@@ -4,6 +4,7 @@ from typing import NoReturn
 
 import grpc
 
+from ebpf_agent.agents.instance import Instance
 from ebpf_agent.agents.registry import Registry
 from ebpf_agent.api import inventory
 from ebpf_agent.api.backend import AgentInfo
@@ -49,6 +50,9 @@ class NoDiscovery:
         pass
 
     def flush(self) -> None:
+        pass
+
+    def police(self, instance: Instance) -> None:
         pass
 
     def findings(self, owner: int | None) -> list[AgentInfo]:

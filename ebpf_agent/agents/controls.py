@@ -1,8 +1,7 @@
 """What an operator can do to an agent short of killing it, and the record of who did."""
 
 import logging
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from ebpf_agent.agents import cgroups, processes
@@ -38,9 +37,10 @@ class Controls:
         if any(self._freezer.is_frozen(each.number) for each in instances):
             cgroups.tidy()
 
-    def info(self, instance: Instance, pids: list[int]) -> AgentInfo:
-        return replace(
-            instance.info(pids),
+    def info(self, instance: Instance, pids: list[int], marks: Sequence[str] = ()) -> AgentInfo:
+        return instance.info(
+            pids,
+            marks=marks,
             frozen=self._freezer.is_frozen(instance.number),
             quarantined=self._quarantine.covers(instance),
         )

@@ -24,6 +24,8 @@ class Deadlines:
         self._policy: Policy | None = None
 
     def configure(self, policy: Policy) -> None:
+        if self._policy and self._policy.digest == policy.digest:
+            return
         self._policy = policy
         for instance in self._registry.instances.values():
             self.watch(instance)

@@ -16,7 +16,8 @@ from ebpf_agent.agents.registry import Registry
 from ebpf_agent.errors import InputError
 from ebpf_agent.kernel.sensor import Sensor
 from ebpf_agent.policy import walker
-from ebpf_agent.policy.compiler import Compiled
+from ebpf_agent.policy.addresses import endpoint
+from ebpf_agent.policy.compiler import Compiled, mark_names
 
 Standard = tuple[Compiled, Sequence[str]]  # a policy, and the marks to judge by
 
@@ -62,8 +63,9 @@ class Egress:
                     self._review((self._policy, ()), marked, "A mark", member, pid, sock)
 
     def _marks(self, instance: Instance) -> list[str]:
-        bits = self._policy.marks if self._policy else {}
-        return [name for name, bit in bits.items() if bit & self._registry.marks(instance)]
+        return mark_names(
+            self._policy.marks if self._policy else {}, self._registry.marks(instance)
+        )
 
     def _connections(
         self, numbers: Collection[int]
@@ -128,9 +130,9 @@ class Egress:
         to = self._destination(sock)
         host = bytes(to.host).partition(b"\0")[0].decode() or None if to else None
         proxied = to and to.route == abi.Route.PROXY
-        yield _endpoint(address, port), None if proxied else host
+        yield endpoint(address, port), None if proxied else host
         if to and proxied and to.has_address:
-            yield _endpoint(socket.inet_ntop(socket.AF_INET6, bytes(to.address)), to.port), host
+            yield endpoint(socket.inet_ntop(socket.AF_INET6, bytes(to.address)), to.port), host
         elif to and proxied:
             yield f"{host}:{to.port}", None
 
@@ -147,7 +149,3 @@ class Egress:
                             yield self._registry.instances[number], member.pid, sock
                     except OSError as error:
                         log.error("can't reach the sockets of process %d: %s", member.pid, error)
-
-
-def _endpoint(address: str, port: int) -> str:
-    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"

@@ -193,7 +193,7 @@ class Enroller:
         team = None if parent and parent.team else registration.team or None
         request = Enrolment(registration.did, profile, team)
         adoption.check_spares_daemon(pid)
-        return self._take_tree(self._admit(uid, pid, pidfd, request, parent, **proven))
+        return self._take_tree(self._admit(uid, pid, pidfd, request, parent=parent, **proven))
 
     def _rename(self, instance: Instance, id: str) -> None:
         for number in self._registry.family([instance.number]):
@@ -208,16 +208,8 @@ class Enroller:
                 return each
         return None
 
-    def _admit(
-        self,
-        uid: int,
-        pid: int,
-        pidfd: int,
-        request: Enrolment,
-        parent: Instance | None = None,
-        **fields: Any,
-    ) -> Instance:
-        instance = self._create(uid, pid, pidfd, request, parent, **fields)
+    def _admit(self, uid: int, pid: int, pidfd: int, request: Enrolment, **fields: Any) -> Instance:
+        instance = self._create(uid, pid, pidfd, request, **fields)
         self._registry.tag(pidfd, instance)
         return instance
 

@@ -1,7 +1,7 @@
 """One run of an agent, and the rules by which it gets its name and its layers."""
 
 import re
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -92,7 +92,7 @@ class Instance(msgspec.Struct, frozen=True):
             raise ForbiddenError(f"at most {abi.MAX_BINDINGS} profiles may bind one agent")
         return msgspec.structs.replace(self, bindings=(*self.bindings, binding))
 
-    def info(self, pids: list[int]) -> AgentInfo:
+    def info(self, pids: list[int], **more: Any) -> AgentInfo:
         return AgentInfo(
             id=self.id,
             instance=self.name,
@@ -115,6 +115,7 @@ class Instance(msgspec.Struct, frozen=True):
             workload=self.workload,
             node=self.place.node if self.place else None,
             **shown(self.place),
+            **more,
         )
 
 

@@ -34,12 +34,25 @@ def has_exited(pidfd: int) -> bool:
     return bool(poller.poll(0))
 
 
+def status(pid: int) -> list[bytes]:
+    """The fields of its `stat` from its state on, or none if it has gone. For scans of all
+    processes, which take several times as long with psutil or a file object."""
+    try:
+        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 4096).rpartition(b")")[2].split()
+        finally:
+            os.close(descriptor)
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
 def descendants(pid: int) -> list[int]:
     """Parents come before their children."""
     children = defaultdict(list)
     for other in psutil.pids():
-        with suppress(psutil.NoSuchProcess):
-            children[psutil.Process(other).ppid()].append(other)
+        if fields := status(other):
+            children[int(fields[1])].append(other)
     found = children.pop(pid, [])
     for child in found:
         found.extend(children.pop(child, []))
@@ -63,10 +76,10 @@ def link(path: Path) -> str:
 
 def default_workspace(pid: int) -> str | None:
     """The working directory, unless it is so wide that only an explicit choice should count."""
-    cwd = Path(link(Path(f"/proc/{pid}/cwd")) or "/")
-    homes = {Path(user.pw_dir) for user in pwd.getpwall() if _can_log_in(user)}
-    wide = cwd in (*homes, Path("/"), Path("/home"), Path("/root")) or cwd.parent == Path("/home")
-    return None if wide else str(cwd)
+    cwd = link(Path(f"/proc/{pid}/cwd")) or "/"
+    homes = (os.path.normpath(user.pw_dir) for user in pwd.getpwall() if _can_log_in(user))
+    wide = cwd in ("/", "/home", "/root") or cwd.rpartition("/")[0] == "/home" or cwd in homes
+    return None if wide else cwd
 
 
 def user_name(uid: int) -> str:
@@ -89,4 +102,4 @@ def is_among(uid: int, users: Collection[str], groups: Collection[str]) -> bool:
 
 
 def _can_log_in(user: pwd.struct_passwd) -> bool:
-    return Path(user.pw_shell).name not in ("nologin", "false")
+    return user.pw_shell.rpartition("/")[2] not in ("nologin", "false")

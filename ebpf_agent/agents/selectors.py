@@ -20,25 +20,31 @@ _SETTLING = 0.5  # seconds; a process that changes its user or cgroup is mostly 
 log = logging.getLogger(__name__)
 
 
-def check_spares_daemon(policy: Policy) -> None:
-    """Or the next daemon would be an agent, as would `unload`, and both be refused."""
-    met = Matcher(policy.criteria).matching(Workload.of(os.getpid()).facts)
-    for each in assignments(met, on_host=False):
-        raise InputError(
-            f"{policy.file}: the selector {each.id!r} takes in the daemon itself; narrow its match"
-        )
-
-
 class Selectors:
     def __init__(self, registry: Registry, enroller: Enroller, pleas: Pleas) -> None:
         self._registry, self._enroller = registry, enroller
         self._changed: set[int] = set()
+        self._matcher = self._latest = Matcher([])  # the latest may be of a refused policy
         pleas.listeners[PleaKind.CHANGED] = self._notice_change
 
-    def configure(self, policy: Policy) -> None:
+    def check(self, policy: Policy) -> None:
+        """Or the next daemon would be an agent, as would `unload`, and both be refused."""
+        met = self._matcher_for(policy).matching(Workload.of(os.getpid()).facts)
+        for each in assignments(met, on_host=False):
+            raise InputError(
+                f"{policy.file}: the selector {each.id!r} takes in the daemon itself; "
+                "narrow its match"
+            )
+
+    def _matcher_for(self, policy: Policy) -> Matcher:
         criteria = [each for each in policy.criteria if each.role is not Role.GOVERN]
-        self._matcher = Matcher(criteria)
-        if any(each.role is Role.SELECT for each in criteria):
+        if criteria != self._latest.criteria:
+            self._latest = Matcher(criteria)
+        return self._latest
+
+    def configure(self, policy: Policy) -> None:
+        self._matcher = self._matcher_for(policy)
+        if any(each.role is Role.SELECT for each in policy.criteria):
             for pid in processes.descendants(0):
                 self._examine(pid)
 

@@ -10,6 +10,8 @@ from ebpf_agent.errors import InputError
 
 if TYPE_CHECKING:  # Clients share these types, and have no use for SQLite.
     from ebpf_agent.audit.store import Store
+    from ebpf_agent.policy.compiler import Compiled
+    from ebpf_agent.policy.model import Policy
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,9 @@ class Backend(Protocol):
         """Kills those instances by this ID or instance name that the caller has a right to."""
 
     async def reload(self) -> Status: ...
+
+    async def policy_as_filed(self) -> "tuple[Policy, Compiled] | None":
+        """The policy in force, unless its file now says something else."""
 
     def flush(self) -> None:
         """Stores all that has happened so far."""

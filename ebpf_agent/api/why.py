@@ -4,22 +4,19 @@ import asyncio
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from ebpf_agent.api import feed
 from ebpf_agent.api.backend import Backend
 from ebpf_agent.api.scope import Scope, latest, unknown
 from ebpf_agent.audit.store import Filter
-from ebpf_agent.errors import Error, NotFoundError
+from ebpf_agent.errors import NotFoundError
 from ebpf_agent.explain import exceptions
 from ebpf_agent.explain.processes import Tree
 from ebpf_agent.explain.wording import OPERATIONS, VIOLATIONS, Event, is_violation
-from ebpf_agent.policy.compiler import Compiled, compile_policy
-from ebpf_agent.policy.loader import Policy, load
 
 _MAX_CALLERS = 32
+_NOT_IN_FORCE = "The policy file is not the policy in force. Run `ebpf-agent policy reload` first."
 
 
 @dataclass(frozen=True)
@@ -44,8 +41,9 @@ async def explain(backend: Backend, scope: Scope, request: Why) -> dict[str, obj
         try:
             exceptions.check_possible(event)
             layers = layers or _live_layers(backend, event)
-            policy, compiled = await _policy_in_force(backend)
-            edits = await asyncio.to_thread(exceptions.edits, event, layers, policy, compiled)
+            if not (in_force := await backend.policy_as_filed()):
+                raise exceptions.NoExceptionError(_NOT_IN_FORCE)
+            edits = await asyncio.to_thread(exceptions.edits, event, layers, *in_force)
             answer["exception"] = [edit._asdict() for edit in edits]
         except exceptions.NoExceptionError as error:
             answer["no_exception"] = str(error)
@@ -94,30 +92,3 @@ def _live_layers(backend: Backend, event: Event) -> list[Any]:
             names = agent.profiles or [agent.profile]
             return [{"profile": name, "workspace": agent.workspace} for name in names]
     raise exceptions.NoExceptionError("The log no longer says which profiles bound this agent.")
-
-
-async def _policy_in_force(backend: Backend) -> tuple[Policy, Compiled]:
-    status = backend.status()
-    loaded = None
-    if not status.policy_error:
-        loaded = await asyncio.to_thread(_load, status.policy_file, status.policy)
-    if not loaded:
-        raise exceptions.NoExceptionError(
-            "The policy file is not the policy in force. Run `ebpf-agent policy reload` first."
-        )
-    return loaded
-
-
-def _load(file: str | None, digest: str) -> tuple[Policy, Compiled] | None:
-    try:
-        # A comment moves the rules to other lines, and leaves the digest as it is.
-        loaded = _compile(file, digest, Path(file).stat().st_ctime_ns if file else 0)
-    except (Error, OSError):
-        return None
-    return loaded if loaded[0].digest == digest else None
-
-
-@lru_cache(maxsize=1)
-def _compile(file: str | None, *_version: object) -> tuple[Policy, Compiled]:
-    policy = load(Path(file) if file else None)
-    return policy, compile_policy(policy, {name: n for n, name in enumerate(policy.profiles)})

@@ -1,43 +1,59 @@
 """Python values to messages and back, field by field under the same names."""
 
 import os
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 
 M = TypeVar("M", bound=Message)
 
 
-def pack(kind: type[M], **values: object) -> M:
+class _Layout(NamedTuple):
+    """What descriptors say, which are slow to ask for each of a thousand messages."""
+
+    unset: dict[str, object]  # the value of each field that is not set
+    repeated: list[str]
+    of_bytes: set[str]
+
+
+@cache
+def _layout(descriptor: Any) -> _Layout:
+    fields = descriptor.fields
+    defaults = {f.name: None if f.has_presence else f.default_value for f in fields}
+    return _Layout(
+        {name: "" if value == b"" else value for name, value in defaults.items()},
+        [field.name for field in fields if field.is_repeated],
+        {field.name for field in fields if field.type == field.TYPE_BYTES},
+    )
+
+
+def pack(kind: type[M], **values: Any) -> M:
     """A message of these values. None leaves a field unset, and names become bytes where due."""
-    fields = kind.DESCRIPTOR.fields_by_name
+    of_bytes, fields = _layout(kind.DESCRIPTOR).of_bytes, dict[str, object]()
+    for name, value in values.items():
+        if value is not None and value != ():
+            fields[name] = _encode(value, name in of_bytes)
+    return kind(**fields)
 
-    def encode(name: str, value: object) -> object:
-        if isinstance(value, list | tuple):
-            return [encode(name, item) for item in value]
-        if not isinstance(value, str):
-            return value
-        field = fields[name]
-        return os.fsencode(value) if field.type == field.TYPE_BYTES else valid_unicode(value)
 
-    return kind(**{name: encode(name, value) for name, value in values.items()})
+def _encode(value: object, as_bytes: bool) -> object:
+    if isinstance(value, str):
+        return os.fsencode(value) if as_bytes else valid_unicode(value)
+    if isinstance(value, (list, tuple)):
+        return [_encode(item, as_bytes) for item in value]
+    return value
 
 
 def unpack(message: Message) -> dict[str, Any]:
     """The inverse of `pack`, for a message with none nested in it."""
-
-    def decode(value: object) -> object:
-        return os.fsdecode(value) if isinstance(value, bytes) else value
-
-    values: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if field.is_repeated:
-            values[field.name] = [decode(item) for item in value]
-        elif field.has_presence and not message.HasField(field.name):
-            values[field.name] = None
+    unset, repeated, of_bytes = _layout(message.DESCRIPTOR)
+    values: dict[str, Any] = unset | {name: [] for name in repeated}
+    for field, value in message.ListFields():
+        if (name := field.name) in repeated:
+            values[name] = list(map(os.fsdecode, value) if name in of_bytes else value)
         else:
-            values[field.name] = decode(value)
+            values[name] = os.fsdecode(value) if name in of_bytes else value
     return values
 
 

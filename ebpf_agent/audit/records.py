@@ -15,6 +15,7 @@ from ebpf_agent import abi
 from ebpf_agent.abi import Action, EventFlag, Op
 from ebpf_agent.agents.instance import Instance
 from ebpf_agent.audit.event import Event
+from ebpf_agent.policy.addresses import endpoint
 from ebpf_agent.policy.model import RuleInfo
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class Decoder:
             args = record[_ARGS_AT:target_at].decode("utf-8", _ANY_BYTES) if args_length else None
             if verdict.is_address:
                 event.host = args
-                event.target = (args or ".") if op == Op.LOOKUP else _endpoint(target, args)
+                event.target = (args or ".") if op == Op.LOOKUP else _peer(target, args)
             else:
                 event.target = target.decode("utf-8", _ANY_BYTES) or "/"
                 if args:
@@ -171,10 +172,9 @@ def _fold(records: Sequence[bytes]) -> Iterable[tuple[bytes, int]]:
     return zip(map(firsts.__getitem__, counts), counts.values(), strict=True)
 
 
-def _endpoint(subject: bytes, host: str | None) -> str:
+def _peer(subject: bytes, host: str | None) -> str:
     port, address = int.from_bytes(subject[:2]), subject[3:]
     if not address:
         return f"{host}:{port}"
-    if subject[2] == 4:
-        return f"{socket.inet_ntoa(address)}:{port}"
-    return f"[{socket.inet_ntop(socket.AF_INET6, address)}]:{port}"
+    family = socket.AF_INET if subject[2] == 4 else socket.AF_INET6
+    return endpoint(socket.inet_ntop(family, address), port)

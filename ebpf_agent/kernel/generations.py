@@ -9,7 +9,7 @@ from ebpf_agent.abi import MAX_MARKS
 from ebpf_agent.errors import Error, InputError
 from ebpf_agent.kernel.pins import Notes
 from ebpf_agent.kernel.sensor import Sensor
-from ebpf_agent.policy.compiler import Compiled
+from ebpf_agent.policy.compiler import Compiled, first_mark_bits, mark_names
 from ebpf_agent.policy.model import Policy, RuleInfo
 from ebpf_agent.policy.selection import Assignment
 
@@ -24,7 +24,7 @@ class Generation(msgspec.Struct, frozen=True):
     era: int = 0  # the generation since which answers hold
 
     def mark_names(self, bits: int) -> list[str]:
-        return sorted(name for name, bit in self.marks.items() if bits & bit)
+        return mark_names(self.marks, bits)
 
 
 class Generations:
@@ -51,7 +51,7 @@ class Generations:
     def mark_bits(self, policy: Policy, in_use: int) -> dict[str, int]:
         """An agent may yet gain any mark that the policy in force sets."""
         if not self.by_number:
-            return {name: 1 << index for index, name in enumerate(policy.marks)}
+            return first_mark_bits(policy)
         wanted = {*policy.marks, *(rule.mark for rule in self.current.rules)}
         bits = {n: bit for n, bit in self.current.marks.items() if n in wanted or bit & in_use}
         free = [1 << index for index in range(MAX_MARKS) if 1 << index not in bits.values()]

@@ -40,6 +40,11 @@ def parse_endpoint(text: str) -> tuple[Network, int]:
     return parse_network(host.removeprefix("[").removesuffix("]")), parse_port(port)
 
 
+def endpoint(address: str, port: int) -> str:
+    """As `parse_endpoint` reads it."""
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
 def destination(network: Network) -> Network:
     """A connect to the unspecified address reaches loopback."""
     return _LOOPBACK.get(network, network)

@@ -14,7 +14,7 @@ from ebpf_agent.policy.automaton import MAX_STATES, Pattern, TooComplexError, Tr
 from ebpf_agent.policy.cells import Cells
 from ebpf_agent.policy.model import Policy, Profile, Rule, RuleInfo
 
-__all__ = ["Compiled", "RuleInfo", "compile_policy"]
+__all__ = ["Compiled", "RuleInfo", "compile_policy", "first_mark_bits", "mark_names"]
 
 _PATH_AUTOMATA = Automaton.ANCHORED, Automaton.FLOATING, Automaton.WORKSPACE
 
@@ -54,7 +54,7 @@ def compile_policy(
     A limit passed is an InputError.
     """
     if marks is None:
-        marks = {name: 1 << index for index, name in enumerate(policy.marks)}
+        marks = first_mark_bits(policy)
     book = _Rulebook(policy)
     profiles = {name: book.profile(profile) for name, profile in policy.profiles.items()}
     entries = list(_entries(book.rules, marks))
@@ -94,6 +94,14 @@ def compile_policy(
         bool(policy.pod_selectors),
         cells,
     )
+
+
+def first_mark_bits(policy: Policy) -> dict[str, int]:
+    return {name: 1 << index for index, name in enumerate(policy.marks)}
+
+
+def mark_names(marks: Mapping[str, int], bits: int) -> list[str]:
+    return sorted(name for name, bit in marks.items() if bits & bit)
 
 
 def _add_criteria(cells: Cells, policy: Policy) -> int:

@@ -15,6 +15,8 @@ from ebpf_agent.policy.selection import Criterion
 
 _NO_FLAGS = RuleFlag(0)
 
+FileNumbers = dict[Path, tuple[int, int] | None]  # the device and inode that each path leads to
+
 
 class RuleInfo(Struct, frozen=True):
     """What to say and do about a verdict. `profile` is the one in which the rule is written."""
@@ -84,6 +86,7 @@ class Policy(Struct, frozen=True):
     selectors: tuple[Selector, ...]
     ungoverned: Ungoverned
     criteria: tuple[Criterion, ...]  # that the kernel tries at each exec
+    decider_files: FileNumbers  # as they were before the rules that protect them were spelled
 
     @property
     def has_relay(self) -> bool:

@@ -80,7 +80,7 @@ def add_patterns(trie: Trie, criteria: Sequence[Criterion]) -> None:
 
 class Matcher:
     def __init__(self, criteria: Sequence[Criterion]) -> None:
-        self._criteria, self._cells, trie = criteria, Cells(), Trie()
+        self.criteria, self._cells, trie = criteria, Cells(), Trie()
         add_patterns(trie, criteria)
         self._start = self._cells.add_automaton(trie, pending=False)
 
@@ -91,7 +91,7 @@ class Matcher:
             for value in values:
                 for item in self._cells.walk(self._start, _subject(key, value))[1]:
                     met[item >> KEY_BITS] |= 1 << key
-        found = ((self._criteria[index], keys) for index, keys in sorted(met.items()))
+        found = ((self.criteria[index], keys) for index, keys in sorted(met.items()))
         return [each for each, keys in found if keys == each.needs]
 
 

@@ -51,7 +51,7 @@ class Discovery:
         self._trails = Trails(sensor)
         self._kin = Kin(self._trails)
         self._ledger = Ledger(registry, recorder, Inventory(state_dir / "inventory.db"), node)
-        self.actions = Actions(registry, enroller, recorder, self._ledger, self._trails)
+        self._actions = Actions(registry, enroller, recorder, self._ledger, self._trails)
         self._catalogue: Catalogue
         self._sources: object = None  # what the catalogue was made of
         self._searched: set[int] = set()  # for sub-agents
@@ -72,7 +72,7 @@ class Discovery:
         self._digest = policy.digest
         self._has_relay = policy.has_relay
         self._ledger.quiet = wanted.action == "inventory"
-        self.actions.configure(policy)
+        self._actions.configure(policy)
 
     async def run(self) -> None:
         """Starts once the programs are attached, and runs until it is cancelled."""
@@ -95,6 +95,9 @@ class Discovery:
             if over := self._ledger.over():
                 self._take_sightings()  # their last ones
                 self._ledger.end(over)
+
+    def police(self, instance: Instance) -> None:
+        self._actions.police(instance)
 
     def findings(self, owner: int | None) -> list[AgentInfo]:
         """For `ps`: the live findings that are not instances."""
@@ -152,7 +155,7 @@ class Discovery:
         try:
             self._pending += self._trails.drain()
             self._stop_awaiting()
-            self.actions.police_newcomers()
+            self._actions.police_newcomers()
             while batch := self._pending + self._within_newcomers():
                 self._pending = []
                 for seen in batch:
@@ -201,7 +204,7 @@ class Discovery:
             return
         if instance:
             self._consider_member(instance, chain, verdict)
-        elif verdict.state and not self.actions.ignores(chain):
+        elif verdict.state and not self._actions.ignores(chain):
             self._consider_stranger(chain, verdict)
 
     def _consider_stranger(self, chain: list[Sighting], verdict: Verdict) -> None:
@@ -216,7 +219,7 @@ class Discovery:
         place = self._enroller.locate(workload, root.pid)
         finding = self._ledger.report(root, verdict, workload.name, place, when)
         if verdict.state == "ungoverned":
-            self.actions.take(chain, finding)
+            self._actions.take(chain, finding)
 
     def _may_be_registering(self, seen: Sighting, verdict: Verdict) -> bool:
         """An SDK gives itself away a moment before it registers, and is then no stranger."""
@@ -234,11 +237,11 @@ class Discovery:
         if any(each.pid == instance.pid for each in chain) or self._kin.is_launched_by(
             root, instance.pid, self._catalogue
         ):
-            self.actions.amend(instance, verdict.evidence, wrapped=verdict.wrapped)
-        elif self._is_sub_agent(root, verdict) and not self.actions.ignores(chain):
-            self.actions.make_sub_agent(instance, root, verdict)
+            self._actions.amend(instance, verdict.evidence, wrapped=verdict.wrapped)
+        elif self._is_sub_agent(root, verdict) and not self._actions.ignores(chain):
+            self._actions.make_sub_agent(instance, root, verdict)
         elif verdict.wrapped:
-            self.actions.amend(instance, (), wrapped=True)
+            self._actions.amend(instance, (), wrapped=True)
 
     def _is_sub_agent(self, root: Sighting, verdict: Verdict) -> bool:
         if verdict.state == "ungoverned" or verdict.mcp is Kind.PROGRAM:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import IPv6Address
 from itertools import takewhile
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from ebpf_agent.agents import processes
@@ -111,9 +110,7 @@ class Trails:
 
 def start_of(pid: int) -> int | None:
     """In ticks since boot; None once the process has exited."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
+    if not (fields := processes.status(pid)):
         return None
     state, threads, start = fields[0], fields[17], fields[19]
     return None if state in (b"Z", b"X") and int(threads) <= 1 else int(start)

@@ -9,6 +9,7 @@ import msgspec
 import psutil
 
 from ebpf_agent import paths
+from ebpf_agent.agents import processes
 from ebpf_agent.kernel.libbpf import Data, Map, Struct
 from ebpf_agent.kernel.pins import Notes
 
@@ -89,11 +90,8 @@ def parents() -> dict[int, int]:
 
 def _status(pid: int) -> list[bytes] | None:
     """Of a live process, from its state on."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-    return None if fields[0] == b"Z" else fields
+    fields = processes.status(pid)
+    return None if fields[:1] in ([], [b"Z"]) else fields
 
 
 def has_agents() -> bool:

@@ -1,6 +1,7 @@
 """Reads a policy and fits it to this host. The rest of the package does no I/O."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,7 +17,8 @@ from ebpf_agent.policy.hosts import Endpoint
 from ebpf_agent.policy.loader.identities import identities
 from ebpf_agent.policy.loader.links import find_links
 from ebpf_agent.policy.loader.mounts import Mounts
-from ebpf_agent.policy.loader.spellings import Speller, in_volumes, login_homes
+from ebpf_agent.policy.loader.spellings import Speller, in_any_version, in_volumes, login_homes
+from ebpf_agent.policy.loader.watch import file_numbers
 from ebpf_agent.policy.model import Layer, Policy, Protected
 
 __all__ = ["Policy", "Protected", "load"]
@@ -46,7 +48,9 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
             stated[name] = layers.layer(name, source, document)
             if document.file == str(_BUILT_IN):
                 stated[name] = layers.spare_own_servers(stated[name])
-    stated[protection.NAME] = protection.layer(_absolute(protect, path, deciders))
+    secret, read_only = decider_files(deciders)
+    files = file_numbers([*secret, *read_only])
+    stated[protection.NAME] = protection.layer(_absolute(protect, secret, [*read_only, path]))
     flattener = layers.Flattener(written, stated, has_proxies=bool(proxies))
     profiles = {name: flattener.profile(name) for name in written}
 
@@ -67,6 +71,8 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
             spelled[name] = replace(
                 spelled[name], rules=tuple(map(in_volumes, spelled[name].rules))
             )
+    own = spelled[protection.NAME]
+    spelled[protection.NAME] = replace(own, rules=tuple(map(in_any_version, own.rules)))
     rules = [rule for layer in stated.values() for rule in layer.rules]
     meaning = sorted((name, entry[0]) for name, entry in written.items()), sorted(deciders.items())
     digest = hashlib.sha256(
@@ -75,7 +81,7 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
     links = find_links(rules, speller, mounts)
     whose = identities(source, document, profiles, speller)
     file = str(path) if path else None
-    return Policy(file, digest, profiles, spelled, deciders, proxies, links, *whose)
+    return Policy(file, digest, profiles, spelled, deciders, proxies, links, *whose, files)
 
 
 def _spelled(stated: dict[str, Layer], speller: Speller) -> dict[str, Layer]:
@@ -105,14 +111,15 @@ def _read(path: Path) -> Document:
         raise InputError(f"{path}: can't read the policy: {error.strerror}") from None
 
 
-def _absolute(protect: Protected, policy: Path | None, deciders: dict[str, Decider]) -> Protected:
+def _absolute(
+    protect: Protected, secret: Iterable[Path], read_only: Iterable[Path | None]
+) -> Protected:
     def absolute(path: Path) -> Path:
         return path.resolve() if ".." in path.parts else path.absolute()
 
-    secret, read_only = decider_files(deciders)
     return Protected(
         tuple(map(absolute, [*protect.secret, *secret])),
-        tuple(map(absolute, [*protect.read_only, *read_only, *filter(None, [policy])])),
+        tuple(map(absolute, [*protect.read_only, *filter(None, read_only)])),
         absolute(protect.admin_socket),
         tuple(map(absolute, protect.code)),
     )

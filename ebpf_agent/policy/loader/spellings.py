@@ -136,6 +136,16 @@ def in_volumes(rule: Rule) -> Rule:
     return replace(rule, paths=(*rule.paths, *more))
 
 
+def in_any_version(rule: Rule) -> Rule:
+    """For links that already lead into such a directory, which each update replaces."""
+
+    def widened(part: bytes | str) -> bytes | str:
+        return _VOLUME_VERSION if isinstance(part, bytes) and part.startswith(b"..2") else part
+
+    paths = (Glob(glob.base, tuple(map(widened, glob.parts))) for glob in rule.paths)
+    return replace(rule, paths=tuple(dict.fromkeys(paths)))
+
+
 def _only_root_replaces(entry: os.stat_result, directory: os.stat_result | None) -> bool:
     if directory is None or directory.st_uid != 0:
         return False

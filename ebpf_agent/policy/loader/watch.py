@@ -2,22 +2,33 @@
 
 import asyncio
 import select
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 from pathlib import Path
+
+from ebpf_agent.policy.model import FileNumbers
 
 _INTERVAL = 0.5  # seconds
 
 
 class Watch:
-    """Watches the file, and the mounts, which give files the names that rules are spelled for."""
+    """Watches the file, and what gives other files the names that rules are spelled for: the
+    mounts, and the links by which a decider's secrets are rotated."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self.loading()
+        self._loaded: tuple[tuple[int, ...], FileNumbers] = (self._stamp(), {})
 
     def loading(self) -> None:
         """Call it before each load, so that no change falls in between."""
-        self._loaded = self._stamp()
+        self._loaded = self._state()
+
+    def follow(self, files: FileNumbers) -> None:
+        """Takes those of the policy that has come into force."""
+        self._loaded = self._loaded[0], files
+
+    def is_edited(self) -> bool:
+        return self._stamp() != self._loaded[0]
 
     async def changes(self) -> AsyncIterator[None]:
         """Yields once a change has settled, since half of a file may be a valid, looser policy."""
@@ -27,11 +38,14 @@ class Watch:
             seen, remounted = self._loaded, False
             while True:
                 await asyncio.sleep(_INTERVAL)
-                before, seen = seen, self._stamp()
+                before, seen = seen, self._state()
                 remounted |= bool(poller.poll(0))
-                if seen == before and (seen != self._loaded or remounted):
+                if seen[0] == before[0] and (seen != self._loaded or remounted):
                     remounted = False
                     yield
+
+    def _state(self) -> tuple[tuple[int, ...], FileNumbers]:
+        return self._stamp(), file_numbers(self._loaded[1])
 
     def _stamp(self) -> tuple[int, ...]:
         try:
@@ -39,3 +53,12 @@ class Watch:
         except OSError:
             return ()
         return (status.st_ino, status.st_ctime_ns, status.st_size) if status else ()
+
+
+def file_numbers(paths: Iterable[Path]) -> FileNumbers:
+    numbers: FileNumbers = dict.fromkeys(paths)
+    for path in numbers:
+        with suppress(OSError):
+            status = path.stat()
+            numbers[path] = status.st_dev, status.st_ino
+    return numbers

@@ -19,6 +19,7 @@ from ebpf_agent.api.backend import AgentInfo, Killed, Status
 from ebpf_agent.audit.event import Event
 from ebpf_agent.audit.store import Store
 from ebpf_agent.errors import InputError, NotFoundError
+from ebpf_agent.policy.compiler import compile_policy
 
 
 class MemoryBackend:
@@ -29,6 +30,7 @@ class MemoryBackend:
         self.requests = []
         self.unflushed = []
         self.failure = None
+        self.policy = None
         self._appended = asyncio.Event()
 
     def is_agent(self, caller):
@@ -72,6 +74,11 @@ class MemoryBackend:
         if self.failure:
             raise self.failure
         return self.state
+
+    async def policy_as_filed(self):
+        if policy := self.policy:
+            return policy, compile_policy(policy, {p: n for n, p in enumerate(policy.profiles)})
+        return None
 
     def flush(self):
         events, self.unflushed = self.unflushed, []

@@ -70,7 +70,7 @@ def test_the_whole_story(daemon, cli, tmp_path):
     file = tmp_path / "policy.yaml"
     rule = "{id: no-keys, file: {path: /srv/**}, action: deny}"
     file.write_text(f"version: 1\nprofiles:\n  p:\n    rules:\n      - {rule}\n")
-    daemon.state = replace(daemon.state, policy_file=str(file), policy=load(file).digest)
+    daemon.policy = load(file)
     agent = daemon.add("helper", under=daemon.add("lead"))
     daemon.act(agent, op="start", more={"layers": [{"profile": "p", "workspace": None}]})
     daemon.act(agent, op="exec", pid=5, target="/bin/bash", args=["bash", "-lc", "make test"])
@@ -91,11 +91,12 @@ def test_the_whole_story(daemon, cli, tmp_path):
     assert "above line 5" in " ".join(text.split())
     file.write_text("".join([*lines[:4], text.rpartition("\n\n")[2], *lines[4:]]))
     assert cli("policy", "check", file, "--profile", "p", "read", "/srv/a key").returncode == 0
+    daemon.policy = None
     assert "not the policy in force" in why()["no_exception"]
 
 
 def test_an_agent_that_has_outlived_the_record_of_its_start(daemon):
-    daemon.state = replace(daemon.state, policy=load(None).digest)
+    daemon.policy = load(None)
     daemon.refuse(daemon.add("a"), "/etc/shadow", rule="no-password-hashes", profile="baseline")
     assert "no-password-hashes" in why()["exception"][0]["yaml"]
     daemon.running.clear()
