@@ -1,6 +1,7 @@
 """The live instances. The kernel has a slot and a note for each, so they outlast the daemon."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import time
@@ -63,7 +64,9 @@ class Registry:
         if instance.workspace:
             self._sensor.set_workspace(number, instance.workspace)
         slot = self._sensor.agent(number)
-        slot.view, slot.birth = instance.view, abi.Birth()
+        slot.view = instance.view
+        # ctypes would keep an entry for each place that a whole structure was assigned to.
+        ctypes.memset(ctypes.addressof(slot.birth), 0, ctypes.sizeof(abi.Birth))
         slot.doomed = slot.marks = slot.observed_marks = slot.pleaded = slot.heard = 0
         slot.holds = self._sensor.agent(instance.numbers[-2]).holds if instance.ancestors else 0
         slot.started = self.instances[instance.numbers[0]].started - _CLOCK_TICK
@@ -79,9 +82,9 @@ class Registry:
     def set_bindings(self, instance: Instance, profiles: Mapping[str, int]) -> None:
         """Those of a live instance may only grow."""
         slot = self._sensor.agent(instance.number)
-        for index, binding in enumerate(instance.bindings):
-            holder = binding.holder if binding.workspace else 0
-            slot.bindings[index] = abi.Binding(profiles[binding.profile], holder, binding.selector)
+        for entry, binding in zip(slot.bindings, instance.bindings, strict=False):
+            entry.profile, entry.selector = profiles[binding.profile], binding.selector
+            entry.workspace = binding.holder if binding.workspace else 0
         slot.binding_count = len(instance.bindings)
         slot.epoch += 1
 

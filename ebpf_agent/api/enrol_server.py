@@ -9,7 +9,6 @@ import json
 import logging
 import socket
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict
 from functools import partial
 
 import msgspec
@@ -58,7 +57,7 @@ async def _reply(
     try:
         match request:
             case Enrolment():
-                reply = {"agent": asdict(backend.enrol(caller, request))}
+                reply = {"agent": vars(backend.enrol(caller, request))}
             case Why():
                 reply = {"done": await explain(backend, Scope(backend, caller), request)}
             case History():
@@ -119,6 +118,6 @@ def _parse(line: bytes) -> Request:
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"the request is malformed: {error}") from None
     # A newer client may be asking for a restriction, which must not be dropped in silence.
-    if unknown := fields.keys() - asdict(request).keys():
+    if unknown := fields.keys() - vars(request).keys():
         raise InputError(f"this daemon does not know {min(unknown)!r}; upgrade it")
     return request

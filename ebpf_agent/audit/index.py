@@ -228,7 +228,6 @@ def _is_notable(op: str, verdict: str) -> bool:
     return verdict != "allow" or op not in _ROUTINE
 
 
-@lru_cache(maxsize=2048)
 def _share(notable: bool, family: _Family) -> Share:
     owner, agent, _, lineage, _ = family
     root = lineage[0] if lineage else agent
@@ -239,7 +238,7 @@ def _plain(name: str) -> str:
     return name if name.isascii() else ascii(name)
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=1024)
 def _spell_family(family: _Family) -> str:
     owner, agent, instance, lineage, ancestors = family
     return "\t".join((str(owner), *dict.fromkeys((agent, instance, *lineage, *ancestors)), ""))

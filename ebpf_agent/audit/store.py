@@ -52,6 +52,7 @@ class Store:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA journal_size_limit = 16777216")
+        db.execute("PRAGMA cache_size = 64")  # pages; appends seldom return to one
         db.execute("PRAGMA secure_delete = FAST")
         # A commit survives the daemon's death without an fsync, though not the host's.
         db.execute("PRAGMA synchronous = NORMAL")

@@ -18,6 +18,7 @@ MAX_FINDINGS = 10_000
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
+PRAGMA cache_size = 64;
 CREATE TABLE IF NOT EXISTS findings (
     instance  TEXT PRIMARY KEY,
     uid       INTEGER NOT NULL,
