@@ -1,7 +1,6 @@
 """Tells a webhook of each new request. Nothing waits for that, or depends on it."""
 
 import asyncio
-import html
 import logging
 from collections import Counter
 from importlib import import_module
@@ -72,6 +71,8 @@ def _message(approval: Approval, node: str, skipped: int) -> dict[str, object]:
 
 def _code(text: str) -> str:
     """A span of code in a chat's markup, in which an agent can make no link and call nobody."""
+    import html  # its table of entities would take 0.4 MB of every daemon
+
     cut = "" if len(text) <= MAX_TEXT else " (cut short; see `ebpf-agent approvals`)"
     inert = html.escape(printable(text[:MAX_TEXT]).replace("`", "\\x60"), quote=False)
     return f"`{inert}`{cut}"
