@@ -46,7 +46,7 @@ _KINDS = {
     ),
     "command": _Kind("command", f"{_MACHINE} retries token_file concurrency", {"concurrency": 16}),
     "assembly": _Kind("address", f"{_SERVER} org team approval_timeout relay", {}),
-    "human": _Kind(None, "approvers notify", {"timeout": 300.0}),
+    "human": _Kind(None, "approvers notify tls token_file", {"timeout": 300.0}),
 }
 _URL = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:.]+\])(?::([0-9]+))?(/[\w.~%/-]*)?", re.ASCII)
 

@@ -89,7 +89,7 @@ def test_mutual_tls_and_a_token(tmp_path, trusted, caplog, monkeypatch):
 
     async def scenario():
         async with webhook(ssl=context) as (desk, url, received):
-            await desk.ask(human(notify=url).model_copy(update={"tls": tls, "token_file": token}))
+            await desk.ask(human(notify=url, tls=tls, token_file=token))
             while received.empty() and "not told" not in caplog.text:
                 await asyncio.sleep(0.01)
             return None if received.empty() else received.get_nowait()[0]["Authorization"]
