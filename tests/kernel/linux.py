@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 NEW_USER, NEW_MOUNTS = 0x10000000, 0x20000
-BIND, RECURSIVE, PRIVATE = 0x1000, 0x4000, 0x40000
+BIND = 0x1000
 NUMBERS = {
     "ptrace": 101,
     "pivot_root": 155,

@@ -112,3 +112,21 @@ def test_each_kind_reviews(daemon, working, tmp):
     with daemon.agent(lambda: list(map(read, files))) as agent:
         assert agent.step() == [0] * len(files)
         assert reasons(daemon, len(KINDS), "flag") == {str(no): REASON for no in files[1::2]}
+
+
+def test_a_deciders_secret_is_protected_after_its_link_is_swapped(daemon, tmp):
+    def rotate(version):
+        token = make(tmp / version / "token")
+        (tmp / "new").symlink_to(version)
+        (tmp / "new").replace(tmp / "data")
+        return token
+
+    rotate("..2027_01")
+    gate = {"kind": "agentguard", "address": "127.0.0.1:9", "token_file": tmp / "data/token"}
+    daemon.profiles(test={}, deciders={"gate": gate})
+    token = rotate("..2027_02")
+    assert daemon.run(lambda: read(token)) == errno.EACCES
+    token = rotate("elsewhere")
+    until(lambda: daemon.run(lambda: read(token)) == errno.EACCES, 20)
+    assert daemon.run(lambda: read(make(tmp / "other"))) == 0
+    daemon.profiles()
