@@ -28,6 +28,7 @@ enum limit {
 	MAX_LISTED = 16, /* rules that ask, review or mark in one operation */
 	MAX_MARKS = 64,
 	RING_SIZE = 16 << 20,
+	WORTH_A_BATCH = 1 << 14, /* bytes of allowed operations; fewer wait for others */
 	NO_RULE = MAX_RULES - 1, /* the implicit default: allows, and comes after every rule */
 };
 

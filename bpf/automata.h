@@ -37,6 +37,7 @@ GLOBAL int holds_list(const struct matches *m, u32 list)
 
 INLINE void add_list(struct matches *m, u32 list)
 {
+	m->print += mix(host.seed, list) * m->weight;
 	if (holds_list(m, list | m->marks))
 		return;
 	if (m->count < MAX_MATCHES)
@@ -103,7 +104,8 @@ GLOBAL int scan(struct matches *m, const struct tables *t, const struct name *na
 
 INLINE void clear_matches(struct matches *m)
 {
-	m->count = m->shared = m->marks = m->overflowed = 0;
+	m->count = m->shared = m->marks = m->overflowed = m->print = 0;
+	m->weight = 1;
 }
 
 INLINE void scan_path(struct matches *m, const struct tables *t, const struct name *name)
@@ -113,6 +115,36 @@ INLINE void scan_path(struct matches *m, const struct tables *t, const struct na
 	m->states[AUTOMATON_FLOATING] =
 		scan(m, t, name, t->starts[AUTOMATON_FLOATING], name->start);
 	m->shared = m->count;
+}
+
+struct gathering {
+	const struct tables *t;
+	struct matches *pending;
+};
+
+static enum step add_pending(u32 index, struct gathering *g)
+{
+	add_list(g->pending, cell_at(g->t, g->pending->state + 1 + index));
+	return AGAIN;
+}
+
+/* Lists the rules that may match beneath the directory that `m` was scanned for. */
+GLOBAL int gather_pending(struct matches *pending, const struct tables *t, const struct matches *m,
+			  int holds_workspace)
+{
+	if (!pending || !t || !m)
+		return 0;
+	struct gathering gathering = {t, pending};
+
+	clear_matches(pending);
+	if (holds_workspace)
+		pending->lists[pending->count++] = t->workspace_rules;
+	for (int automaton = 0; automaton < PATH_AUTOMATA; automaton++) {
+		pending->state = column_of(t, m->states[automaton], COLUMN_PENDING);
+		if (pending->state)
+			bpf_loop(cell_at(t, pending->state), add_pending, &gathering, 0);
+	}
+	return 0;
 }
 
 struct comparing {
@@ -161,6 +193,7 @@ GLOBAL int scan_workspace(struct scratch *s, const struct tables *t, struct matc
 		return 0;
 	if (length < prefix)
 		return comparing.workspace->bytes[below(length, MAX_PATH)] == '/';
+	m->weight = mix(host.seed, key) | 1;
 	if (name->bytes[below(name->start + prefix, 2 * MAX_PATH)] == '/')
 		m->states[AUTOMATON_WORKSPACE] =
 			scan(m, t, name, t->starts[AUTOMATON_WORKSPACE], name->start + prefix);

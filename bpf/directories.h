@@ -70,6 +70,7 @@ GLOBAL int scan_directory(struct scratch *s, const struct tables *t, u64 print, 
 	known->print = print;
 	known->length = length;
 	known->count = m->count;
+	known->matches_print = m->print;
 	__builtin_memcpy(known->states, m->states, sizeof known->states);
 	__builtin_memcpy(known->lists, m->lists, sizeof known->lists);
 	bpf_probe_read_kernel(known->path, below(length, sizeof known->path), text_of(&s->target));
@@ -90,6 +91,7 @@ GLOBAL int recall(struct scratch *s, u64 print, u32 renames)
 	name->start -= known->length;
 	bpf_probe_read_kernel(text_of(name), below(known->length, sizeof known->path), known->path);
 	m->count = known->count;
+	m->print = known->matches_print;
 	__builtin_memcpy(m->states, known->states, sizeof known->states);
 	__builtin_memcpy(m->lists, known->lists, sizeof known->lists);
 	return 1;

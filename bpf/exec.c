@@ -1,6 +1,7 @@
 /* Programs. An exec is judged twice. Before it can fail cleanly, the only arguments within reach
  * are the caller's, which another thread may change; so that verdict only refuses or asks. The
  * verdict that is recorded comes from the new image's own copy, before its first instruction. */
+#include "directories.h"
 #include "selectors.h"
 
 #define ELF_MAGIC 0x464c457f
@@ -33,7 +34,7 @@ INLINE void read_own_arguments(struct scratch *s, const struct tables *t, u32 sk
 
 INLINE int name_program(struct scratch *s, const struct file *file)
 {
-	consider_links(s, file->f_inode);
+	consider_links(&s->link, file->f_inode);
 	return resolve_path(s, &s->target, &file->f_path);
 }
 
@@ -239,11 +240,20 @@ INLINE int is_agents_code(struct operation *o, const struct file *file)
 		return 1;
 	if (address_of(file) == address_of(bpf_get_current_task_btf()->mm->exe_file))
 		return 0;
+	u64 layout = layout_print();
+	u64 print = layout ? mix_entry(mix(mix(host.seed, layout), o->agent->view),
+				       address_of(file->f_path.mnt), file->f_path.dentry, inode)
+			   : 0;
+
+	if (is_quiet(print))
+		return 0;
 	if (!begin(o, OP_READ))
 		return 1;
 	int system = is_system_code(o->s, file);
 
 	release(o->s);
+	if (system)
+		remember(print);
 	return !system;
 }
 

@@ -95,7 +95,9 @@ INLINE void keep_caller(struct scratch *s, struct caller *kept)
 
 INLINE void give_caller(struct scratch *s, const struct caller *kept)
 {
-	bpf_probe_read_kernel(&s->caller, sizeof s->caller, kept);
+	bpf_probe_read_kernel(
+		&s->caller,
+		sizeof *kept - sizeof kept->path + below(kept->length, sizeof kept->path), kept);
 }
 
 INLINE u32 globs_matched(const struct scratch *s, u32 condition)

@@ -1,7 +1,6 @@
 /* Reads, and the writes that concern one name. */
-#include "directories.h"
 #include "discovery.c"
-#include "operation.h"
+#include "glances.h"
 
 #define FMODE_READ 0x1
 #define FMODE_WRITE 0x2
@@ -23,9 +22,11 @@ INLINE int decide_file(struct operation *o, enum op op, const struct vfsmount *v
 	o->s->stage = stage;
 	o->s->unholdable = stage == STAGE_LATER;
 	if (inode)
-		consider_links(o->s, inode);
+		consider_links(&o->s->link, inode);
 	locate(o->s, o->t, layout, vfsmount, dentry);
 	judge(o->s, o->t);
+	if (op == OP_READ && !o->s->outcome.recorded && !o->s->matches.overflowed)
+		o->s->alike = alike_print(o, o->s->matches.print);
 	judge_links(o->s, o->t);
 	return finish(o, print);
 }
@@ -78,12 +79,15 @@ HOOK(file_open)
 	/* Before 6.5, an overlay opens its layer's file under the overlay's own path. */
 	if (flags & O_EXEC || address_of(inode) != address_of(dentry->d_inode))
 		return 0;
-	u64 layout = layout_print();
-	u64 print = mix_entry(mix(operation_print(&o), layout), address_of(file->f_path.mnt),
-			      dentry, inode);
+	u64 layout = layout_print(), base = mix(operation_print(&o), layout);
+	u64 print = mix_entry(base, address_of(file->f_path.mnt), dentry, inode);
 
-	if (layout && !(flags & (O_ACCMODE | O_TRUNC)) && is_quiet(print + OP_READ))
-		return 0;
+	if (layout && !(flags & (O_ACCMODE | O_TRUNC))) {
+		if (is_quiet(print + OP_READ))
+			return 0;
+		if (glance(&o, file, base, layout))
+			return remember(print + OP_READ), 0;
+	}
 	return hook_result(decide_open(&o, file, layout, print));
 }
 

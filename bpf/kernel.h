@@ -367,7 +367,7 @@ INLINE int hook_result(int error)
 #define HOOK(hook) HOOK_AS(on_##hook, hook, hook)
 #define NOTICE(hook) NOTICE_AS(hook, hook) /* for a hook that can't refuse */
 /* Left out on a kernel that lacks the hook; there, another hook sees the same operation. */
-#define OPTIONAL_HOOK(hook) HOOK_AS(optional_##hook, hook, hook)
+#define OPTIONAL_HOOK(hook) HOOK_AS(optional_security_##hook, hook, hook)
 
 INLINE u64 changed_at(struct inode *inode)
 {

@@ -61,7 +61,7 @@ INLINE int begin(struct operation *o, enum op op)
 	s->stage = s->unholdable = s->irrevocable = s->only_marked = 0;
 	s->walk.view = o->agent->view;
 	s->op = op;
-	s->link.inode = 0;
+	s->link.inode = s->alike = 0;
 	s->known = s->wanted = s->viewpoint = s->trusted = s->own_server = 0;
 	s->alias = s->no_default = s->unrecorded = 0;
 	s->caller.given = 0;
@@ -140,8 +140,10 @@ INLINE int finish(struct operation *o, u64 print)
 	}
 	if (outcome->marks.count && action < ACTION_DENY)
 		set_marks(s, o->t);
-	if (settled && !s->wanted)
+	if (settled && !s->wanted && print) {
 		remember(print);
+		remember(s->alike);
+	}
 	release(s);
 	if (action == ACTION_KILL_AGENT)
 		doom(o->agent->instance);

@@ -355,7 +355,7 @@ SEC("cgroup_skb/egress") int sent(struct __sk_buff *packet)
 	struct segment_head head;
 
 	if (!socket)
-		return PASS;
+		return below(!is_quiet(barred_print(cookie)), 2);
 	int unread = socket->datagram &&
 		     socket->to.route != ROUTE_RESOLVER; /* it is watched for marks, or to ask */
 
@@ -376,7 +376,7 @@ SEC("cgroup_skb/egress") int sent(struct __sk_buff *packet)
 	struct reading reading = {packet, s, o.t, socket,
 				  take_parser(s, socket, &socket->sent, protocol)};
 
-	if (reading.parser) {
+	if (reading.parser && s->segment.head.at != s->segment.head.end) {
 		know_caller(s, o.t, socket);
 		bpf_loop(MAX_ROUNDS, send_step, &reading, 0);
 	}

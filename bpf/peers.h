@@ -99,6 +99,12 @@ GLOBAL int match_peer(struct scratch *s, const struct tables *t, int may_be_prox
 	return proxy;
 }
 
+/* Is remembered of a socket that should be watched and can't be, so that it sends nothing. */
+INLINE u64 barred_print(u64 cookie)
+{
+	return mix(~host.seed, cookie);
+}
+
 GLOBAL int is_resolver(u32 view, const struct address *address)
 {
 	const struct resolvers *known = slot_of(&resolvers, view);

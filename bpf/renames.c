@@ -140,36 +140,6 @@ static enum step compare_names(u32 index, struct judging *j)
 	return AGAIN;
 }
 
-struct gathering {
-	const struct tables *t;
-	struct matches *pending;
-};
-
-static enum step add_pending(u32 index, struct gathering *g)
-{
-	add_list(g->pending, cell_at(g->t, g->pending->state + 1 + index));
-	return AGAIN;
-}
-
-/* Lists the rules that may match beneath the directory that `m` was scanned for. */
-GLOBAL int gather_pending(struct matches *pending, const struct tables *t, const struct matches *m,
-			  int holds_workspace)
-{
-	if (!pending || !t || !m)
-		return 0;
-	struct gathering gathering = {t, pending};
-
-	clear_matches(pending);
-	if (holds_workspace)
-		pending->lists[pending->count++] = t->workspace_rules;
-	for (int automaton = 0; automaton < PATH_AUTOMATA; automaton++) {
-		pending->state = column_of(t, m->states[automaton], COLUMN_PENDING);
-		if (pending->state)
-			bpf_loop(cell_at(t, pending->state), add_pending, &gathering, 0);
-	}
-	return 0;
-}
-
 static enum step compare_binding(u32 index, struct judging *j)
 {
 	struct scratch *s = j->s;

@@ -3,6 +3,7 @@
 #include "verdicts.h"
 
 enum { RING_BYTES_WAITING = 0, RING_BYTES_CONSUMED = 2 }; /* questions for bpf_ringbuf_query */
+enum { WAKE_IF_FIRST = 0, WAKE = 2 };			  /* flags for bpf_ringbuf_output */
 enum { RESERVE = RING_SIZE / 8, SHARE = RESERVE / 16 };
 
 static enum step mix_word(u32 index, struct judging *j)
@@ -125,10 +126,8 @@ INLINE u32 text_length(const struct event *e)
 /* Allowed operations may fill three quarters of the ring, and violations all but the reserve. Of
  * that, each tree of agents has a share, so that one's flood can't hide another's violation. A
  * share is renewed whenever the daemon has read the reserve's worth. */
-INLINE int has_room(const struct scratch *s, u32 action, u32 size)
+INLINE int has_room(const struct scratch *s, u32 action, u32 size, u64 waiting)
 {
-	u64 waiting = bpf_ringbuf_query(&events, RING_BYTES_WAITING);
-
 	if (s->event.op == OP_MARK || waiting < RING_SIZE / 4 * 3)
 		return 1;
 	if (action == ACTION_ALLOW || waiting < RING_SIZE - RESERVE)
@@ -147,20 +146,30 @@ INLINE int has_room(const struct scratch *s, u32 action, u32 size)
 	return used < SHARE;
 }
 
+/* The daemon sleeps on while there are only a few allowed operations. Well past that it is awake.
+ */
+INLINE u64 wake_for(const struct event *e, u32 size, u64 waiting)
+{
+	int due = e->action != ACTION_ALLOW || e->op == OP_MARK || waiting + size >= WORTH_A_BATCH;
+
+	return due && waiting < 2 * WORTH_A_BATCH ? WAKE : WAKE_IF_FIRST;
+}
+
 /* Returns whether the event reached the ring. */
 GLOBAL int emit(struct scratch *s, u32 rule, u32 action, u32 flags)
 {
 	if (!s)
 		return 0;
 	struct event *e = &s->event;
-	u64 length = below(text_length(e), sizeof s->text);
+	u64 size = sizeof *e + below(text_length(e), sizeof s->text);
+	u64 waiting = bpf_ringbuf_query(&events, RING_BYTES_WAITING);
 	u16 common = e->flags;
 
 	e->rule = rule;
 	e->action = action;
 	e->flags |= flags;
-	int lost = !has_room(s, action, sizeof *e + length) ||
-		   bpf_ringbuf_output(&events, e, sizeof *e + length, 0);
+	int lost = !has_room(s, action, size, waiting) ||
+		   bpf_ringbuf_output(&events, e, size, wake_for(e, size, waiting));
 
 	e->flags = common;
 	if (lost)

@@ -28,6 +28,8 @@ struct matches {
 	u32 count;
 	u32 shared; /* those before this do not depend on a workspace */
 	u32 states[PATH_AUTOMATA];
+	u64 print;  /* a sum over all that was emitted, so it is the same however a scan is split */
+	u64 weight; /* in that sum, of what is emitted now: it tells whose workspace this is */
 	u32 lists[MAX_MATCHES];
 };
 
@@ -49,6 +51,7 @@ struct walk {
 /* A directory's path, and what the automata made of it. */
 struct directory {
 	u64 print;
+	u64 matches_print;
 	u32 length;
 	u32 count;
 	u32 states[AUTOMATON_FLOATING + 1];
@@ -146,6 +149,7 @@ struct scratch {
 	u64 began; /* the clock at the start of this operation */
 	u64 print;
 	u64 parent, grandparent; /* prints of the target's directories */
+	u64 alike;		 /* of the reads that must have the same verdict, or 0 */
 	struct link_key link;	 /* the target's, if it has several links */
 	u64 marks, observed_marks;
 	u64 layer_marks; /* those that s->profile sees */
@@ -173,6 +177,7 @@ struct scratch {
 	struct caller caller;
 	u32 chosen, mildest; /* among an address's names */
 	u32 compared, differs;
+	u32 concerned;
 	struct outcome outcome, before;
 	struct walk walk;
 	struct arguments arguments;

@@ -124,6 +124,12 @@ INLINE void judge_peer(struct scratch *s, const struct tables *t, int stream)
 	judge(s, t);
 }
 
+/* Whether it is allowed, with no question, review or flag. */
+INLINE int is_plain(const struct scratch *s)
+{
+	return !(s->outcome.enforced.action | s->outcome.observed.action | s->outcome.asks.count);
+}
+
 /* Several hosts may share an address. The agent is taken to mean the one that it may reach, and
  * what it then sends must bear that out. */
 INLINE void judge_by_name(struct scratch *s, const struct tables *t, u32 network, int stream)
@@ -131,9 +137,13 @@ INLINE void judge_by_name(struct scratch *s, const struct tables *t, u32 network
 	s->chosen = s->mildest = -1;
 #pragma nounroll
 	for (u32 i = 0; i < 2 * MAX_HOSTS_PER_ADDRESS; i++) {
-		if (!take_host(s, network, i))
+		if (!take_host(s, network, i)) {
+			i |= MAX_HOSTS_PER_ADDRESS - 1; /* that source has no more */
 			continue;
+		}
 		judge_peer(s, t, stream);
+		if (is_plain(s))
+			return;
 		u32 action = s->outcome.asks.count && !is_refused(s) ? ACTION_ASK
 								     : s->outcome.enforced.action;
 		u32 severity = action << 8 | s->outcome.observed.action;
@@ -176,10 +186,11 @@ INLINE int watch(struct operation *o, const struct sock *sk, int stream, int mus
 	new->uid = bpf_get_current_uid_gid();
 	new->network = network_of(sk);
 	keep_caller(s, &new->caller);
-	const struct watched *old = bpf_map_lookup_elem(&watched, &cookie);
-	int replaces = old && !stream && old->to.route == ROUTE_DIRECT;
+	const struct watched *old = stream ? NULL : bpf_map_lookup_elem(&watched, &cookie);
+	int replaces = old && old->to.route == ROUTE_DIRECT;
 
-	bpf_map_update_elem(&watched, &cookie, new, replaces ? 0 : ONLY_IF_ABSENT);
+	if (!bpf_map_update_elem(&watched, &cookie, new, replaces ? 0 : ONLY_IF_ABSENT))
+		return 1;
 	/* A stream keeps its first peer: a connect() that then fails must not relabel it. */
 	const struct watched *kept = bpf_map_lookup_elem(&watched, &cookie);
 
@@ -224,7 +235,7 @@ INLINE int decide_endpoint(struct tag *tag, enum op op, const struct sock *sk,
 	if (watching && op == OP_CONNECT) {
 		judge_by_name(s, o.t, network_of(sk), stream);
 		if (stream || e->port == DNS_PORT ||
-		    (!sending && e->port && o.t->features & FEATURE_MARKS)) {
+		    (!sending && e->port && o.t->features & FEATURE_MARKS && !is_plain(s))) {
 			print = 0;
 			if (!is_refused(s) && !watch(&o, sk, stream, 0))
 				judge_unnamed(s, o.t, 1);
@@ -243,7 +254,7 @@ INLINE int decide_endpoint(struct tag *tag, enum op op, const struct sock *sk,
 	return hook_result(finish(&o, print));
 }
 
-INLINE int decide_peer(const struct socket *socket, const void *sockaddr, int sending)
+LOCAL int decide_peer(const struct socket *socket, const void *sockaddr, int sending)
 {
 	struct tag *tag = current_tag();
 	const struct sock *sk = socket->sk;
@@ -256,18 +267,13 @@ INLINE int decide_peer(const struct socket *socket, const void *sockaddr, int se
 	return decide_endpoint(tag, OP_CONNECT, sk, &peer, sending);
 }
 
-LOCAL int decide_connect(const struct socket *socket, const void *sockaddr)
-{
-	return decide_peer(socket, sockaddr, 0);
-}
-
 HOOK(socket_connect)
 {
 	const struct socket *socket = ARG(0);
 
 	if (socket->type == SOCK_STREAM)
 		notice_connect(socket, address_of(ARG(1)), ctx[2]);
-	return hook_result(decide_connect(socket, ARG(1)));
+	return hook_result(decide_peer(socket, ARG(1), 0));
 }
 
 /* A source route sends a packet first to an address that no hook is shown. */
@@ -460,6 +466,45 @@ INLINE struct endpoint peer_endpoint(const struct sock *sk)
 	return peer;
 }
 
+/* Has a marked tree's datagram socket watched, and its peer judged afresh. Most such sockets never
+ * need that, and so are spared it when they connect. Returns whether it may go on. */
+LOCAL int watch_datagrams(const struct sock *sk)
+{
+	struct tag *tag = current_tag();
+	struct operation o;
+
+	if (!tag || !admit(&o, tag))
+		return 1;
+	u64 cookie = bpf_get_socket_cookie(sk);
+	const struct watched *known = bpf_map_lookup_elem(&watched, &cookie);
+	struct endpoint e = peer_endpoint(sk);
+
+	if (known && (known->to.route == ROUTE_RESOLVER || leads_to(known, &e.address, e.port)))
+		return 1;
+	if (known)
+		bpf_map_delete_elem(&watched, &cookie);
+	if (!e.port || !marks_print(&o) || !watches_hosts(o.agent->instance, o.t))
+		return 1;
+	if (!begin(&o, OP_CONNECT))
+		return 0;
+	take_endpoint(o.s, &e);
+	judge_by_name(o.s, o.t, network_of(sk), 0);
+	int is_watched = watch(&o, sk, 0, e.port != DNS_PORT);
+
+	release(o.s);
+	return is_watched;
+}
+
+/* Before 6.5, sendfile() and splice() pass no hook, so only their packets can be refused. */
+SEC("fentry/udp_sendpage") int optional_udp_sendpage(u64 *ctx)
+{
+	const struct sock *sk = ARG(0);
+
+	if (!watch_datagrams(sk))
+		remember(barred_print(bpf_get_socket_cookie(sk)));
+	return 0;
+}
+
 /* A connection that the agent accepted follows its listener. */
 INLINE int decide_open_inet(struct operation *o, const struct sock *sk, u64 print)
 {
@@ -469,10 +514,6 @@ INLINE int decide_open_inet(struct operation *o, const struct sock *sk, u64 prin
 
 	if (known && known->to.route == ROUTE_RESOLVER)
 		return 0;
-	if (known && known->datagram && !leads_to(known, &e.address, e.port)) {
-		bpf_map_delete_elem(&watched, &cookie);
-		known = NULL;
-	}
 	int must_ask = known && known->datagram && known->wait.question;
 	int accepted = !known && sk->sk_max_ack_backlog;
 
@@ -505,7 +546,7 @@ INLINE int decide_open_inet(struct operation *o, const struct sock *sk, u64 prin
 
 /* A connected socket needs a verdict if its question is still to be asked, or once its tree is
  * marked: then it answers to the rules on that mark. */
-INLINE int decide_open_socket(const struct socket *socket)
+LOCAL int decide_open_socket(const struct socket *socket)
 {
 	const struct sock *sk = socket->sk;
 	struct tag *tag = current_tag();
@@ -537,8 +578,12 @@ HOOK(socket_sendmsg)
 	    carries_route(address_of(message->msg_control), message->msg_controllen) &&
 	    refuse_route())
 		return -EACCES;
-	if (!message->msg_namelen ||
-	    (socket->type == SOCK_STREAM && !(message->msg_flags & MSG_FASTOPEN)))
-		return decide_open_socket(socket);
-	return decide_peer(socket, message->msg_name, 1);
+	if (message->msg_namelen &&
+	    (socket->type != SOCK_STREAM || message->msg_flags & MSG_FASTOPEN))
+		return hook_result(decide_peer(socket, message->msg_name, 1));
+	const struct sock *sk = socket->sk;
+
+	if (socket->type == SOCK_DGRAM && socket->file && is_inet(sk) && !watch_datagrams(sk))
+		return -EACCES;
+	return hook_result(decide_open_socket(socket));
 }

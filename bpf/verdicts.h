@@ -254,6 +254,7 @@ INLINE int judge_link(struct scratch *s, const struct tables *t, u32 index)
 	copy_path(&s->second, path->bytes, path->length);
 	clear_matches(&s->matches);
 	scan_path(&s->matches, t, &s->second);
+	s->alike = 0;
 	s->alias = s->no_default = 1;
 	judge(s, t);
 	s->alias = s->no_default = 0;
@@ -261,11 +262,11 @@ INLINE int judge_link(struct scratch *s, const struct tables *t, u32 index)
 }
 
 /* Says that the operation reaches this inode's content, by whichever of its names. */
-INLINE void consider_links(struct scratch *s, const struct inode *inode)
+INLINE void consider_links(struct link_key *link, const struct inode *inode)
 {
-	if (inode->i_nlink > 1) {
-		s->link.inode = inode->i_ino;
-		s->link.device = inode->i_sb->s_dev;
+	if (inode->i_nlink > 1 && (inode->i_mode & S_IFMT) != S_IFDIR) {
+		link->inode = inode->i_ino;
+		link->device = inode->i_sb->s_dev;
 	}
 }
 

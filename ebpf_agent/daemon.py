@@ -8,6 +8,7 @@ import sys
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from importlib.metadata import version
+from itertools import cycle
 from os import getpid
 from pathlib import Path
 
@@ -50,6 +51,7 @@ from ebpf_agent.policy.loader import Policy, Protected, load
 from ebpf_agent.policy.loader.watch import Watch
 
 _SWEEP_INTERVAL = 2  # seconds
+_SWEEPS_PER_COUNT = 5  # of skipped hooks, which takes a system call for each program
 
 log = logging.getLogger(__name__)
 
@@ -358,7 +360,7 @@ class Daemon:
 
     async def _sweep_for_ever(self) -> None:
         witnesses = Witnesses(self._registry)
-        while True:
+        for turn in cycle(range(_SWEEPS_PER_COUNT)):
             await asyncio.sleep(_SWEEP_INTERVAL)
             self._sensor.set_clock()
             self._newcomers.welcome()  # in case the ring of pleas was full
@@ -369,8 +371,9 @@ class Daemon:
                 self.flush()
                 if self._sensor.after_the_fact:
                     hindsight.strike_doomed(self._registry)
-                self._recorder.record_skipped_hooks()
                 self._resolution.follow_own_view()
+            if not turn:
+                self._recorder.record_skipped_hooks()
 
     # The log
 

@@ -54,10 +54,10 @@ class Egress:
                     )
 
     def apply_marks(self, instance: Instance) -> None:
-        """The kernel reads no packets of a socket that is older than its agent."""
+        """The kernel reads no packets of a stream that is older than its agent."""
         family = self._registry.family(instance.numbers[:1])
         for member, pid, sock in self._connections(family):
-            if self._policy and not self._destination(sock):
+            if self._policy and sock.type == socket.SOCK_STREAM and not self._destination(sock):
                 marked = self._policy, self._marks(member)
                 with suppress(InputError):
                     self._review((self._policy, ()), marked, "A mark", member, pid, sock)

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+import select
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from ebpf_agent import abi
-from ebpf_agent.abi import RING_SIZE, Action, Op
+from ebpf_agent.abi import RING_SIZE, WORTH_A_BATCH, Action, Op
 from ebpf_agent.agents.instance import Instance
 from ebpf_agent.audit.event import Event
 from ebpf_agent.audit.records import Decoder, Record, attribute
@@ -25,7 +27,6 @@ _ACTED_ON = frozenset((Action.REVIEW, Action.KILL_AGENT))
 _REPEATED = ("gap", "checkpoint")  # are tried again, and so are never lost
 _PAUSE = 0.05  # seconds between batches while records keep coming
 LINGER = 1  # seconds for which allowed operations may wait, unless there are enough for a batch
-_ENOUGH_BYTES = 1 << 14
 _WAITING_KINDS = frozenset((op, Action.ALLOW) for op in Op if op != Op.MARK)
 _kind = itemgetter(abi.Event.op.offset, abi.Event.action.offset)
 _target, _program = attrgetter("target"), attrgetter("program")
@@ -80,31 +81,30 @@ class Recorder:
         return self._in_hand[0].start if self._in_hand else self._sensor.ring.start
 
     async def run(self) -> None:
-        ring, loop, ready = self._sensor.ring, asyncio.get_running_loop(), asyncio.Event()
-        while True:
-            loop.add_reader(ring.fd, ready.set)
-            try:
-                await ready.wait()
-            finally:
-                loop.remove_reader(ring.fd)
-            ready.clear()
-            while taken := await self._drain_when_due():
-                await asyncio.sleep(0 if taken >= _BATCH_BYTES else _PAUSE)
+        # A ring is readable for as long as records wait. This tells only when the kernel wakes us.
+        with select.epoll() as bell:
+            bell.register(self._sensor.ring.fd, select.EPOLLIN | select.EPOLLET)
+            while True:
+                await _rung(bell)
+                while taken := await self._drain_when_due(bell):
+                    await asyncio.sleep(0 if taken >= _BATCH_BYTES else _PAUSE)
 
-    async def _drain_when_due(self) -> int:
+    async def _drain_when_due(self, bell: select.epoll) -> int:
         """A batch costs as much as dozens of records, so a few allowed ones wait for others."""
-        ring, deadline = self._sensor.ring, time.monotonic() + LINGER
-        seen = ring.start
-        # Only a real ring keeps what has been read.
-        while isinstance(ring, Ring) and 0 < self.waiting < _ENOUGH_BYTES:
-            if ring.end != seen:
-                records, seen = ring.read(_ENOUGH_BYTES)
-                if not _WAITING_KINDS.issuperset(map(_kind, records)):
-                    break
-            if time.monotonic() >= deadline:
-                break
-            await asyncio.sleep(_PAUSE)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LINGER):
+                while self._may_wait():
+                    await _rung(bell)
         return self._drain()
+
+    def _may_wait(self) -> bool:
+        ring = self._sensor.ring
+        # Only a real ring keeps what has been read.
+        if not (isinstance(ring, Ring) and 0 < self.waiting < WORTH_A_BATCH):
+            return False
+        written = ring.end
+        records, end = ring.read(WORTH_A_BATCH)
+        return end >= written and _WAITING_KINDS.issuperset(map(_kind, records))
 
     def flush(self) -> None:
         """Stores all that the kernel has reported so far."""
@@ -213,3 +213,13 @@ class Recorder:
             self._in_hand.append(batch)
             self._sensor.counters.events_in_hand += len(batch.records)
             ring.consume(batch.end)
+
+
+async def _rung(bell: select.epoll) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(bell, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(bell)
+    bell.poll(0)

@@ -32,7 +32,7 @@ _LASTING_MAPS = (
     *("watched", "resolvers", "hosts_files", "answers", "questions", "containers"),
 )
 _PACKET_PROGRAMS = ("sent", "received")  # how their names end
-_OPTIONAL = "optional_"
+_OPTIONAL = "optional_"  # and then the kernel function that it needs
 _PREEMPTED_TASKS = 96  # that may be inside a hook at once, beyond one a CPU
 
 
@@ -192,7 +192,7 @@ def _origin(pins: Pins | None) -> _Origin:
 
 def _leave_out_absent_hooks(programs: libbpf.Object) -> None:
     optional = {
-        name.replace(_OPTIONAL, "security_"): name
+        name.removeprefix(_OPTIONAL): name
         for name in programs.programs
         if name.startswith(_OPTIONAL)
     }

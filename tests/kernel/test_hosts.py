@@ -14,7 +14,7 @@ import pytest
 from tests import wire
 from tests.kernel import linux
 from tests.kernel.decider import ask
-from tests.kernel.harness import attempt, make, spawn, until
+from tests.kernel.harness import attempt, make, read, spawn, until
 from tests.kernel.test_sockets import connect, serve
 
 pytestmark = pytest.mark.hooks
@@ -276,6 +276,24 @@ def test_a_denied_name_on_an_allowed_address_ends_the_connection(daemon, network
     assert daemon.run(attempts) == [2, 0, 0, 1, 2, 2, 0, True]
     assert b"shared.example" not in network.received and b"evil" not in network.received
     assert {e["host"] for e in daemon.events(verdict="deny")} == {"shared.example.com", "evil.test"}
+
+
+@pytest.mark.parametrize("shut", ["api.example.com", "other.example.com"])
+def test_a_connected_datagram_socket_keeps_its_name_for_a_mark(daemon, tmp, shut):
+    data = make(tmp / "data")
+    marking = {"file": {"path": data}, "action": "allow", "mark": "seen"}
+    daemon.rules(
+        marking, {"connect": {"host": shut}, "when_marked": "seen", "action": "deny"}, ALLOW, **SHUT
+    )
+
+    def attempts():
+        with socket.socket(type=socket.SOCK_DGRAM) as client:
+            client.connect(("api.example.com", PORT))
+            read(data)
+            time.sleep(1)  # for the daemon to review the tree's sockets
+            return attempt(client.send, b"x")
+
+    assert daemon.run(attempts) == (EACCES if shut == "api.example.com" else 0)
 
 
 def test_a_denial_under_default_allow(daemon):

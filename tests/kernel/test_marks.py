@@ -108,6 +108,27 @@ def test_sockets_that_are_already_open_send_nothing_more(daemon, tmp, kind):
     assert {verdict for *_, verdict, _ in daemon.violations()} == {"deny"}
 
 
+@pytest.mark.parametrize("address", [SHUT[0], OPEN[0]])
+def test_a_datagram_socket_is_judged_by_its_latest_peer(daemon, tmp, address):
+    data = make(tmp / "data/a.csv", "secret")
+    daemon.rules(marking(tmp), after_mark(connect={"address": SHUT[0]}))
+    servers = {each[0]: socket.socket(type=socket.SOCK_DGRAM) for each in (SHUT, OPEN)}
+    for name, server in servers.items():
+        server.bind((name, 0))
+
+    def leak():
+        with socket.socket(type=socket.SOCK_DGRAM) as client:
+            client.connect(servers[OPEN[0]].getsockname())
+            client.connect(servers[address].getsockname())
+            with data.open("rb") as file:
+                attempt(os.sendfile, client.fileno(), file.fileno(), 0, 6)
+
+    with servers[SHUT[0]], servers[OPEN[0]]:
+        daemon.run(leak)
+        reached = select.select(servers.values(), [], [], 0.5)[0]
+        assert reached == ([servers[address]] if address == OPEN[0] else [])
+
+
 def test_a_socket_that_is_older_than_the_agent_is_covered(daemon, tmp):
     data = make(tmp / "data/a.csv")
     daemon.rules(marking(tmp), after_mark(connect={"address": SHUT[0]}))

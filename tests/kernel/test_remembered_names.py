@@ -1,10 +1,22 @@
-"""The sensor remembers directories, and must name a file as if it did not."""
+"""The sensor remembers directories, and must judge a file as if it did not."""
 
 import os
+import random
+import stat
 import subprocess
+from contextlib import suppress
 from errno import EACCES
 
+import pytest
+
+from ebpf_agent.api.enrol_client import enrol
+from ebpf_agent.policy.compiler import compile_policy
+from ebpf_agent.policy.loader import load
+from ebpf_agent.policy.walker import check
+from tests import globs
 from tests.kernel.harness import deny_file, make, read
+
+pytestmark = pytest.mark.hooks
 
 
 def test_a_new_directory_below_a_remembered_one(daemon, tmp):
@@ -53,3 +65,83 @@ def test_a_mount_that_is_moved(daemon, tmp):
             assert agent.step() == [EACCES] * 2
     finally:
         subprocess.run(["umount", "--lazy", "--quiet", tmp / "open", tmp / "keys"], check=False)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_sub_agent_with_another_workspace_reads_in_any_order(daemon, tmp, seed):
+    rng = random.Random(seed)
+    workspaces = [tmp / "w", tmp / rng.choice(["w", "w/a", "v"])]
+    roots = [tmp, *workspaces]
+    paths = []
+    for root in roots:
+        root.mkdir(parents=True, exist_ok=True)
+    for path in (path for root in roots for path in globs.random_paths(rng, root, 80)):
+        with suppress(OSError):  # another root has made it something else
+            paths.append(str(make(path)))
+    paths += sorted({path.rpartition("/")[0] for path in paths})
+    rng.shuffle(paths)
+
+    def rule(number):
+        pattern = globs.random_pattern(rng, rng.choice([*roots, "**", *["${workspace}"] * 3]))
+        file = {"path": pattern + "/a" * rng.randrange(2), "access": rng.choice(["read", "write"])}
+        return {"id": f"r{number}", "file": file, "action": rng.choice(["allow", "deny"])}
+
+    last = {"id": "last", **deny_file("${workspace}/b/**")}
+    layers = {name: {"rules": [*map(rule, range(5)), last]} for name in ("test", "inner")}
+    daemon.profiles(**layers)
+    policy = load(daemon.policy_file)
+    compiled = compile_policy(policy, {name: n for n, name in enumerate(policy.profiles)})
+    expected = {
+        path
+        for path in paths
+        for name, workspace in zip(layers, workspaces, strict=True)
+        if check(compiled, name, "read", path, workspace=workspace).refused
+    }
+
+    def work():
+        enrol("inner", "inner", workspace=str(workspaces[1]))
+        return {path for path in paths if read(path) == EACCES}
+
+    assert daemon.run(work, workspace=str(workspaces[0])) == expected
+    assert expected and expected != set(paths)
+
+
+def test_an_allowed_neighbour_does_not_speak_for_a_second_link(daemon, tmp):
+    key, plain = make(tmp / "keys/id"), [make(tmp / f"open/{n}") for n in range(3)]
+    (tmp / "open/key").hardlink_to(key)
+    (tmp / "open/twin").hardlink_to(plain[0])
+    daemon.rules(deny_file(tmp / "keys/**"))
+    names = [*plain, tmp / "open/key", tmp / "open/twin"]
+    assert daemon.run(lambda: list(map(read, names))) == [0, 0, 0, EACCES, 0]
+
+
+def test_an_allowed_neighbour_does_not_speak_for_a_disk(daemon, tmp):
+    plain = [make(tmp / str(n)) for n in range(3)]
+    os.mknod(tmp / "disk", stat.S_IFBLK | 0o600, os.makedev(7, 0))
+    daemon.rules()
+    assert read(tmp / "disk") != EACCES
+    assert daemon.run(lambda: list(map(read, [*plain, tmp / "disk"]))) == [0, 0, 0, EACCES]
+
+
+def test_what_is_remembered_ends_with_a_mark_or_a_reload(daemon, tmp):
+    names = iter([make(tmp / f"later/{n}") for n in range(9)])
+    secret = make(tmp / "secret")
+    marking = {"file": {"path": secret}, "action": "allow", "mark": "seen"}
+
+    def visit():
+        return [read(next(names)) for _ in range(3)]
+
+    daemon.rules(marking, deny_file(tmp / "later/*", when_marked="seen"))
+    with daemon.agent(visit, lambda: read(secret), visit) as agent:
+        assert [agent.step() for _ in range(3)] == [[0] * 3, 0, [EACCES] * 3]
+    with daemon.agent(visit, visit) as agent:
+        assert agent.step() == [0] * 3
+        daemon.rules(deny_file(tmp / "later/*"))
+        assert agent.step() == [EACCES] * 3
+
+
+def test_each_new_file_is_recorded_where_reads_are(daemon, tmp):
+    names = [make(tmp / f"a/{n}") for n in range(5)]
+    daemon.profiles(test={}, inner={"record": ["read"]})
+    daemon.run(lambda: (enrol("inner", "inner"), list(map(read, names))))
+    assert {event["target"] for event in daemon.events(op="read")} >= set(map(str, names))

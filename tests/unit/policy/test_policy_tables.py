@@ -2,12 +2,15 @@
 
 import random
 import string
+from itertools import product
+from pathlib import Path
 
 import pytest
 
 from ebpf_agent import abi
 from ebpf_agent.abi import Action, Automaton, Cell, Op
 from ebpf_agent.errors import InputError
+from tests import globs
 
 
 def pending(loaded, directory, automaton=Automaton.ANCHORED):
@@ -52,6 +55,22 @@ def test_pending_lists_stand_for_positions(rules):
     anywhere = pending(loaded, "/x", Automaton.FLOATING)
     assert anywhere == pending(loaded, "/y/z", Automaton.FLOATING)
     assert anywhere.keys() < pending(loaded, "/x/.secret", Automaton.FLOATING).keys()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_whatever_matches_beneath_a_directory_was_pending_there(rules, seed):
+    rng = random.Random(seed)
+    patterns = [globs.random_pattern(rng, rng.choice(["/r", "**"])) for _ in range(8)]
+    loaded = rules(*(f"file: {{path: '{pattern}'}}, action: deny" for pattern in patterns))
+    cells, infos, seen = loaded.compiled.cells, loaded.compiled.rules, 0
+    for path in map(Path, globs.random_paths(rng, "/r", 100)):
+        for directory, automaton in product(path.parents[:-1], list(Automaton)[:2]):
+            state, _ = cells.walk(loaded.compiled.starts[automaton], f"{directory}/".encode())
+            _, matched = cells.walk(state, f"{path.relative_to(directory)}/\0".encode())
+            ids = {infos[number].id for number in matched if infos[number].profile == "p"}
+            assert ids <= set().union(*pending(loaded, directory, automaton).values())
+            seen += len(ids)
+    assert seen
 
 
 @pytest.mark.parametrize(
