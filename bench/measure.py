@@ -11,11 +11,10 @@ import sys
 import time
 from collections.abc import Collection, Mapping
 
-from bench import commands, operations, work
+from bench import commands, operations, profile, work
 from bench.daemon import FILES, RULES, Daemon, Watcher, policy
 from bench.operations import FILE, ROWS
 from bench.probe import DIRECTORY, Probe, enrolment
-from bench.profile import profile
 from tools.programs import bcc
 
 FLOOD = 100_000
@@ -30,9 +29,9 @@ def main(names: Collection[str]) -> None:
     rows = [name for name in ROWS if name in names]
     jobs = [name for name in work.JOBS if name in names]
     varied = [name for name in rows if name in VARIED] if "variants" in names else []
+    daemon = Daemon()  # first, since its cgroup makes the kernel account for everyone's memory
     measure_bare(rows, varied, jobs, names)
 
-    daemon = Daemon()
     daemon.policy_file.write_text(policy(RULES))
     daemon.start()
     tell("host", "title", f"Linux {os.uname().release}, {daemon.call('status').sensor} sensor")
@@ -44,10 +43,13 @@ def main(names: Collection[str]) -> None:
             tell("daemon", "map_megabytes", daemon.map_megabytes())
     daemon.confirm_enforcement()
     tell_all("governed", {name: operations.governed(name, daemon) for name in rows})
-    if "profile" in names:
-        tell_all("profile", profile(rows))
     for name in jobs:
-        tell("governed", name, work.cost(name, daemon))
+        own, recording = work.cost(name, daemon)
+        tell("governed", name, own + recording)
+        tell("recording", name, recording)
+    if "profile" in names:
+        tell_all("profile", profile.of_rows(rows) if rows else {})
+        tell_all("profile", {name: profile.of_job(name, daemon) for name in jobs})
     if varied:
         measure_variants(daemon, varied)
     if "flood" in names:
@@ -69,7 +71,7 @@ def measure_bare(
         work.unpack()
     for name in jobs:
         work.cost(name)  # fills the kernel's caches
-        tell("bare", name, work.cost(name))
+        tell("bare", name, sum(work.cost(name)))
     if "landlock" in names:
         tell_all("landlock", {name: operations.bare(name, landlock=True) for name in rows})
     if "opensnoop" in names:
@@ -124,7 +126,8 @@ def measure_crowd(daemon: Daemon, rows: list[str], names: Collection[str]) -> No
         before, resident, kernel = daemon.settle(), daemon.megabytes(), daemon.kernel_megabytes()
         parent.do("lasting-agent", enrolment("idler-%d", "allow"), count=AGENTS)
         tell("daemon", "per_agent", (daemon.settle() - before) / AGENTS)
-        tell("daemon", "crowd_percent", daemon.idle_percent(10))
+        time.sleep(5)  # until it has looked at each of them once
+        tell("daemon", "crowd_percent", daemon.idle_percent(20))
         tell("daemon", "crowd_megabytes", daemon.megabytes() - resident)
         tell("daemon", "crowd_kernel_megabytes", daemon.kernel_megabytes() - kernel)
         tell_all("crowd", {name: operations.governed(name, daemon) for name in rows})

@@ -35,20 +35,23 @@ _PACKAGE = "package-%08d/__pycache__/__init__.cpython-311.pyc"  # what discovery
 _MODULE = "node_modules/package-%08d/dist/index.js"
 
 ROWS = {
-    "reopen": Row("open and close, a file seen before", "open", 2000, _SEEN, 800, 12_300),
+    "reopen": Row("open and close, a file seen before", "open", 8000, _SEEN, 800, 12_300),
     "open": Row("the same, a new file", "open", 400, FILE, 5000, 12_300),
     "scatter": Row("the same, in a new directory", "open", 200, "dir-%08d/f", 5000, 12_300),
     "cold": Row("the same, just after a rename", "open", 1, FILE, after_rename=True),
     "create": Row("create and close, recorded", "create", 200, recorded=True),
     "rename": Row("rename, recorded", "rename", 200, recorded=True),
-    "connect": Row("socket, connect and close, UDP", "connect", 1000, "-", 1200, 5000),
-    "watched": Row("the same, packets watched", "connect", 400, "-", 1200, 5000, profile="strict"),
-    "tcp": Row("socket, connect and close, TCP", "tcp", 200),
+    "connect": Row("socket, connect and close, UDP", "connect", 8000, "-", 1200, 5000),
+    "watched": Row(
+        "the same, under host and mark rules", "connect", 8000, "-", 1200, 5000, profile="strict"
+    ),
+    "tcp": Row("socket, connect and close, TCP", "tcp", 2000),
+    "stream": Row("the same, under host and mark rules", "tcp", 2000, profile="strict"),
     "send": Row("sendto, UDP", "send", 1000),
     "spawn": Row(
         "fork, exec and exit, recorded", "spawn", 100, "-", 200_000, 490_000, recorded=True
     ),
-    "outsider": Row("no agent: open and close", "open", 2000, _SEEN, 400, bystander="probe"),
+    "outsider": Row("no agent: open and close", "open", 8000, _SEEN, 400, bystander="probe"),
     "python": Row("the same, Python, a package", "open", 200, _PACKAGE, 3000, bystander="python"),
     "node": Row("the same, Node, a package", "open", 200, _MODULE, 3000, bystander="node"),
     "bystander": Row("no agent: fork, exec and exit", "spawn", 100, "-", 30_000, bystander="probe"),

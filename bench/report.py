@@ -68,12 +68,18 @@ def _variants(counted: Figures) -> Table:
 
 
 def _work(counted: Figures, timed: Figures) -> Table:
-    yield ["Real work", "bare, millions", "added, %", "target", "met", "wall time"]
+    yield ["Real work", "bare, millions", "added, %", "target", "met", "daemon's", "wall time"]
     for name, (description, _, target) in JOBS.items():
         if name in counted["governed"]:
             bare = counted["bare"][name]
             percent = 100 * _added(counted, "governed", name) / bare
-            yield [description, _number(bare / 1e6), *_judged(percent, target), _ratio(timed, name)]
+            yield [
+                description,
+                _number(bare / 1e6),
+                *_judged(percent, target),
+                _number(100 * counted["recording"][name] / bare),
+                _ratio(timed, name),
+            ]
 
 
 def _daemon(counted: Figures) -> Table:
@@ -90,7 +96,7 @@ def _commands(counted: Figures) -> Table:
 
 
 def _profile(name: str, shares: dict[str, float]) -> Table:
-    yield [f"Profile: {ROWS[name].description}", "instructions"]
+    yield [f"Profile of {name}: {_number(sum(shares.values()))} in all", "instructions"]
     for function, share in islice(shares.items(), FUNCTIONS_SHOWN):
         yield [function, _number(share)]
 

@@ -5,6 +5,9 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from bench.daemon import Daemon
@@ -58,13 +61,28 @@ def unpack() -> None:
     subprocess.run(["tar", "xof", ARCHIVE, "-C", PLACE], check=True)
 
 
-def cost(name: str, daemon: Daemon | None = None) -> float:
-    """The CPU time of one run, and the daemon's for it. Each run is a new agent's, after a rename,
-    so the sensor remembers nothing of it."""
+def cost(name: str, daemon: Daemon | None = None) -> tuple[float, float]:
+    """The CPU time of one run, and what it adds to the idle daemon's. Each run is a new agent's,
+    after a rename, so the sensor remembers nothing of it."""
     (PLACE / "old").touch()
     (PLACE / "old").rename(PLACE / "new")
     with Probe("strict" if daemon else None) as probe:
-        before = daemon.settle(lingering=True) if daemon else 0
-        probe.do("script", f"cd {PLACE}; ({JOBS[name][1]}) >/dev/null")
+        time.sleep(3)  # until the daemon has seen to this agent's start, and the last one's end
+        idle = daemon.idle_percent(10) / 100 if daemon else 0
+        before, start = daemon.settle() if daemon else 0, time.monotonic_ns()
+        with _never_idle():
+            probe.do("script", f"cd {PLACE}; ({JOBS[name][1]}) >/dev/null")
         used = daemon.settle(lingering=True) - before if daemon else 0
-        return used + probe.end()
+        used -= round(idle * (time.monotonic_ns() - start))
+        return probe.end(), used
+
+
+@contextmanager
+def _never_idle() -> Iterator[None]:
+    """Each wait for the host's files would make an instruction clock leap to the next timer, and
+    so charge a job of one second with many seconds of the daemon's chores."""
+    with subprocess.Popen(["chrt", "--idle", "0", "sh", "-c", "while :; do :; done"]) as spinner:
+        try:
+            yield
+        finally:
+            spinner.kill()
