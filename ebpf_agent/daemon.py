@@ -26,7 +26,7 @@ from ebpf_agent.agents.registry import Registry
 from ebpf_agent.agents.selectors import Selectors
 from ebpf_agent.agents.witnesses import Witnesses
 from ebpf_agent.api import approvals
-from ebpf_agent.api.backend import AgentInfo, Caller, Enrolment, Killed, Status
+from ebpf_agent.api.backend import Affected, AgentInfo, Caller, Enrolment, Status
 from ebpf_agent.api.server import AddService, serve
 from ebpf_agent.assembly import Assembly
 from ebpf_agent.audit.recorder import Recorder
@@ -323,14 +323,14 @@ class Daemon:
             more["registration"] = instance.registrations[-1]
         self._note(step, instance, pid=instance.pid, target=instance.profile, more=more)
 
-    async def kill(self, name: str, caller: Caller) -> Killed:
+    async def kill(self, name: str, caller: Caller) -> Affected:
         self._sweep()
         chosen = self._registry.named(name, caller.uid)
         for instance in chosen:
             reason = f"Killed by {processes.user_name(caller.uid)}."
             self._note("kill", instance, verdict="kill", reason=reason)
         family = self._registry.family([each.number for each in chosen])
-        return Killed(self._registry.names(family), await self._registry.kill(family))
+        return Affected(self._registry.names(family), await self._registry.kill(family))
 
     def _act(self, record: Record) -> None:
         if record.instance and record.action == Action.REVIEW:

@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 
 from ebpf_agent.audit import verify
-from ebpf_agent.audit.event import Event
+from ebpf_agent.audit.event import Event, to_lines
 from ebpf_agent.audit.store import Filter
 
 
@@ -37,3 +37,8 @@ def tamper(path, script, **functions):
         for name, function in functions.items():
             db.create_function(name, -1, function)
         db.executescript(script)
+
+
+def to_json(event):
+    [line] = to_lines([event])
+    return line

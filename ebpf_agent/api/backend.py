@@ -93,12 +93,6 @@ class Enrolment:
 
 
 @dataclass(frozen=True)
-class Killed:
-    instances: list[str]
-    processes: int
-
-
-@dataclass(frozen=True)
 class Affected:
     """What a control reached, sub-agents included."""
 
@@ -145,7 +139,7 @@ class Backend(Protocol):
     def register(self, caller: Caller, pid: int, request: Enrolment) -> AgentInfo:
         """Adopts a running process tree, if the caller has a right to it."""
 
-    async def kill(self, name: str, caller: Caller) -> Killed:
+    async def kill(self, name: str, caller: Caller) -> Affected:
         """Kills those instances by this ID or instance name that the caller has a right to."""
 
     async def reload(self) -> Status: ...

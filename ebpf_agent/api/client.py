@@ -8,7 +8,7 @@ from urllib.parse import quote
 import grpc
 
 from ebpf_agent import paths
-from ebpf_agent.api.backend import Affected, AgentInfo, Killed, Status
+from ebpf_agent.api.backend import Affected, AgentInfo, Status
 from ebpf_agent.api.codes import HUNG_UP, error_of
 from ebpf_agent.api.dial import UnavailableError, dial
 from ebpf_agent.api.wire import pack, unpack
@@ -42,8 +42,8 @@ class Client:
         request = pack(pb.RegisterRequest, **fields)
         return AgentInfo(**unpack(self._stub.Register(request, self._patience)))
 
-    def kill(self, name: str) -> Killed:
-        return Killed(**unpack(self._stub.Kill(pack(pb.KillRequest, name=name), self._patience)))
+    def kill(self, name: str) -> Affected:
+        return Affected(**unpack(self._stub.Kill(pack(pb.KillRequest, name=name), self._patience)))
 
     def freeze(self, name: str) -> Affected:
         request = pack(pb.ControlRequest, name=name)

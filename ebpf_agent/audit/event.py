@@ -109,12 +109,8 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Facts).decode
 
 
-def to_json(event: Event) -> bytes:
-    """The event as one line, without a newline. A byte that is not UTF-8 reads `\\udcXX`."""
-    return to_lines([event])[0]
-
-
 def to_lines(events: Iterable[Event]) -> list[bytes]:
+    """One for each, without a newline. A byte that is not UTF-8 reads `\\udcXX`."""
     lines = []
     start = end = 0
     second = ""

@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-import re
 import select
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,10 +14,10 @@ from typing import Protocol
 from ebpf_agent.audit.recorder import Recorder
 from ebpf_agent.audit.store import Filter, Store
 from ebpf_agent.errors import Error
+from ebpf_agent.text import ascii_json
 
 _PAGE = 1000
 _PAUSE = 0.2  # seconds in which a page may fill
-_NOT_ASCII = re.compile(r"[^\n -~]+")
 _FIRST_RETRY, _LAST_RETRY = 0.5, 30
 
 log = logging.getLogger(__name__)
@@ -107,7 +106,7 @@ class Stream:
 
     def _write(self, lines: Sequence[bytes], written: Future[None]) -> None:
         try:
-            for piece in _pieces(b"\n" * self._torn + _harmless(b"\n".join(lines)) + b"\n"):
+            for piece in _pieces(b"\n" * self._torn + ascii_json(b"\n".join(lines)) + b"\n"):
                 while piece:
                     select.select([], [self._descriptor], [])  # it may be non-blocking
                     done = os.write(self._descriptor, piece)
@@ -128,10 +127,3 @@ def _pieces(text: bytes) -> Iterator[bytes]:
         end = text.rfind(b"\n", start, start + select.PIPE_BUF) + 1 or text.index(b"\n", start) + 1
         yield text[start:end]
         start = end
-
-
-def _harmless(text: bytes) -> bytes:
-    """The same JSON in ASCII, as it may reach a terminal."""
-    if text.isascii() and b"\x7f" not in text:
-        return text
-    return _NOT_ASCII.sub(lambda m: json.dumps(m[0])[1:-1], text.decode(errors="replace")).encode()

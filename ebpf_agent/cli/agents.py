@@ -1,4 +1,4 @@
-"""`ps`, `register` and `kill`: the commands about running agents."""
+"""`ps` and `register`: listing running agents, and adding one."""
 
 import json
 import time
@@ -10,7 +10,8 @@ import click
 
 from ebpf_agent.api.backend import AgentInfo
 from ebpf_agent.cli.options import agent_options, json_option
-from ebpf_agent.cli.output import count, print_json, print_lines, print_table
+from ebpf_agent.cli.output import print_json, print_lines, print_table
+from ebpf_agent.text import count
 
 _HEADINGS = "AGENT INSTANCE PROFILE IDENTITY WRAPPED USER TEAM AGE STATE PIDS"
 _PIDS_SHOWN = 4
@@ -25,11 +26,11 @@ _REGISTRATION = {
 @click.command()
 @json_option
 def ps(as_json: bool) -> None:
-    """List the running agents as a lineage tree, and then what is known of each."""
+    """List the running agents as a tree, and what is known of each."""
     from ebpf_agent.api.client import connect
 
     with connect() as daemon:
-        tree = list(_tree(daemon.agents()))
+        tree = list(lineage_tree(daemon.agents()))
     if as_json:
         for _, agent in tree:
             print_json(_plain(agent))
@@ -63,23 +64,7 @@ def register(as_json: bool, **request: object) -> None:
         print_lines([f"Registered {agent.id} as instance {agent.instance}, with {processes}"])
 
 
-@click.command()
-@click.argument("name", metavar="ID")
-def kill(name: str) -> None:
-    """Kill an agent, along with its sub-agents.
-
-    ID is an agent's ID, meaning all its instances, or one instance.
-    """
-    from ebpf_agent.api.client import connect
-
-    with connect() as daemon:
-        killed = daemon.kill(name)
-    processes = count(killed.processes, "process", "processes")
-    instances = count(len(killed.instances), "instance")
-    print_lines([f"Killed {processes} in {instances}: {', '.join(killed.instances)}"])
-
-
-def _tree(agents: Sequence[AgentInfo]) -> Iterator[tuple[str, AgentInfo]]:
+def lineage_tree(agents: Sequence[AgentInfo]) -> Iterator[tuple[str, AgentInfo]]:
     """Each agent after its parent, with the branch to draw before it."""
     listed = {agent.instance for agent in agents}
     children: defaultdict[str | None, list[AgentInfo]] = defaultdict(list)

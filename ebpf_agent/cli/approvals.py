@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import click
 
 from ebpf_agent.cli.options import json_option
-from ebpf_agent.cli.output import count, print_json, print_lines
+from ebpf_agent.cli.output import print_json, print_lines
 from ebpf_agent.durations import parse_duration
+from ebpf_agent.text import count
 
 if TYPE_CHECKING:
     from ebpf_agent.deciders.approvals_view import Approval

@@ -6,8 +6,9 @@ from typing import BinaryIO
 import click
 
 from ebpf_agent.cli.log_options import state_dir_option
-from ebpf_agent.cli.output import count, print_json_lines, print_lines
+from ebpf_agent.cli.output import print_json_lines, print_lines
 from ebpf_agent.errors import Error
+from ebpf_agent.text import count
 
 _MAX_KEY_BYTES = 1 << 16
 

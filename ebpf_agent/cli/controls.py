@@ -1,11 +1,25 @@
-"""`freeze`, `thaw`, `quarantine` and `release`: holding an agent without killing it."""
+"""`kill`, `freeze`, `thaw`, `quarantine` and `release`: stopping an agent."""
 
 import click
 
 from ebpf_agent.api.backend import Affected
-from ebpf_agent.cli.output import count, print_lines
+from ebpf_agent.cli.output import print_lines
+from ebpf_agent.text import count
 
 _name = click.argument("name", metavar="ID")
+
+
+@click.command()
+@_name
+def kill(name: str) -> None:
+    """Kill an agent, along with its sub-agents.
+
+    ID is an agent's ID, meaning all its instances, or one instance.
+    """
+    from ebpf_agent.api.client import connect
+
+    with connect() as daemon:
+        print_lines([f"Killed {_summary(daemon.kill(name))}"])
 
 
 @click.command()

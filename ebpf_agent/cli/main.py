@@ -23,7 +23,7 @@ COMMANDS = {
     "events": "events",
     "why": "why",
     "report": "report",
-    "kill": "agents",
+    "kill": "controls",
     "freeze": "controls",
     "thaw": "controls",
     "quarantine": "controls",

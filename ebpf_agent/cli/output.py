@@ -1,25 +1,11 @@
-"""Printing. Agents choose much of the text, so none of it may be able to drive a terminal."""
+"""Printing, all of it made harmless to a terminal."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 
 import click
 
-_NOT_ASCII = re.compile(r"[^\n -~]+")
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, direction marks and bytes that are not UTF-8."""
-    return text if text.isprintable() else "".join(map(_spell, text))
-
-
-def _spell(character: str) -> str:
-    if character.isprintable():
-        return character
-    if "\udc80" <= character <= "\udcff":
-        return f"\\x{ord(character) - 0xDC00:02x}"
-    return ascii(character)[1:-1]
+from ebpf_agent.text import ascii_json, printable
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -38,15 +24,8 @@ def print_json(value: object) -> None:
 
 def print_json_lines(lines: Sequence[bytes]) -> None:
     """Prints JSON that is already encoded, in ASCII as `print_json` does."""
-    data = b"\n".join(lines)
-    if not data.isascii() or b"\x7f" in data:
-        data = _NOT_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], data.decode()).encode()
-    click.echo(data)
+    click.echo(ascii_json(b"\n".join(lines)))
 
 
 def complain(message: str) -> None:
     click.echo("ebpf-agent: " + "\n".join(map(printable, message.split("\n"))), err=True)
-
-
-def count(number: int, one: str, many: str = "") -> str:
-    return f"{number} {one if number == 1 else many or one + 's'}"

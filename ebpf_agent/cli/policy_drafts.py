@@ -73,9 +73,9 @@ def import_(file: Path, name: str | None, runtime: tuple[str, ...]) -> None:
     Whatever has no equivalent is named in a comment.
     """
     from ebpf_agent.drafting.assembly import convert
-    from ebpf_agent.policy.loader import _read
+    from ebpf_agent.policy.loader import read_document
 
-    _print(convert(_read(file), name, runtime))
+    _print(convert(read_document(file), name, runtime))
 
 
 def _print(draft: "Draft") -> None:

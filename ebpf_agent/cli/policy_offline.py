@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ebpf_agent.cli.output import complain, count, print_json, print_lines
+from ebpf_agent.cli.output import complain, print_json, print_lines
 from ebpf_agent.errors import InputError
+from ebpf_agent.text import count
 
 if TYPE_CHECKING:
     from ebpf_agent.policy.compiler import Compiled

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, BinaryIO
 import click
 
 from ebpf_agent.cli.options import json_option
-from ebpf_agent.cli.output import count, print_json, print_lines
+from ebpf_agent.cli.output import print_json, print_lines
 from ebpf_agent.cli.policy_history import history_options, read_history
 from ebpf_agent.cli.policy_offline import compile_file
 from ebpf_agent.errors import InputError
+from ebpf_agent.text import count
 
 if TYPE_CHECKING:
     from ebpf_agent.drafting.findings import Change, Result, Tally
@@ -44,7 +45,10 @@ def sim(
     examples: int,
     as_json: bool,
 ) -> None:
-    """Replay the audit log against a policy, and exit 1 if it would refuse anything new."""
+    """Replay the audit log against a policy.
+
+    Exits with 1 if that would refuse anything new.
+    """
     from ebpf_agent.drafting.history import timestamp
     from ebpf_agent.drafting.sim import Simulation
 

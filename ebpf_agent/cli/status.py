@@ -8,9 +8,10 @@ import click
 from ebpf_agent.api.backend import Status
 from ebpf_agent.api.dial import UnavailableError
 from ebpf_agent.cli.options import json_option
-from ebpf_agent.cli.output import count, print_json, print_table
+from ebpf_agent.cli.output import print_json, print_table
 from ebpf_agent.durations import parse_duration
 from ebpf_agent.kernel import bcc
+from ebpf_agent.text import count
 
 
 @click.command()

@@ -1,6 +1,5 @@
 """Asks a decider that speaks `agentguard.v1.AccessEvaluation`."""
 
-import ssl
 import time
 from functools import cached_property
 from typing import Self
@@ -10,6 +9,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from ebpf_agent.deciders import files, terms
+from ebpf_agent.deciders.channels import Dialler
 from ebpf_agent.deciders.client import Client, TransientError
 from ebpf_agent.deciders.question import Answer, DeciderError, Question
 from ebpf_agent.policy.decider_schema import Decider, Tls
@@ -17,14 +17,6 @@ from ebpf_agent.proto.agentguard_pb2 import EntityRef, EvaluationRequest, Evalua
 
 _METHOD = "/agentguard.v1.AccessEvaluation/Evaluation"
 _TRANSIENT = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED
-_CHANNEL_OPTIONS = (
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.service_config_disable_resolution", 1),
-    # By default gRPC backs off for up to two minutes, and shares that wait among channels.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 250),
-    ("grpc.use_local_subchannel_pool", 1),
-)
 _NO_ENTITIES = terms.Entities()
 
 
@@ -41,8 +33,7 @@ class AgentguardClient(Client):
         self._address = address.removeprefix("http://").removeprefix("https://")
         self._timeout, self._entities, self._shape = timeout, entities, shape
         self._token = files.Token(token_file)
-        self._credentials = _credentials(tls) if tls else None
-        self._server_name = tls and tls.server_name
+        self._dialler = Dialler(self._address, tls)
 
     @classmethod
     def configured(cls, config: Decider) -> Self:
@@ -53,12 +44,7 @@ class AgentguardClient(Client):
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
-        options: list[tuple[str, object]] = [*_CHANNEL_OPTIONS]
-        if not self._credentials:
-            return grpc.aio.insecure_channel(self._address, options)
-        if self._server_name:
-            options.append(("grpc.ssl_target_name_override", self._server_name))
-        return grpc.aio.secure_channel(self._address, self._credentials, options)
+        return self._dialler.channel()
 
     async def ask(self, question: Question) -> Answer:
         request = to_request(question, int(time.time()), self._entities, self._shape)
@@ -96,12 +82,6 @@ class AgentguardClient(Client):
         cause = f"{self._address} failed with {error.code().name}: {error.details()}"
         kind = TransientError if error.code() in _TRANSIENT else DeciderError
         return kind(self._token.hide(cause))
-
-
-def _credentials(tls: Tls) -> grpc.ChannelCredentials:
-    files.tls_context(tls)  # gRPC would accept bad files, and then fail each handshake
-    names = tls.ca_file or ssl.get_default_verify_paths().cafile, tls.key_file, tls.cert_file
-    return grpc.ssl_channel_credentials(*(files.read(name) if name else None for name in names))
 
 
 def to_request(

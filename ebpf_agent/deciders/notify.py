@@ -6,11 +6,11 @@ from collections import Counter
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ebpf_agent.cli.output import printable
 from ebpf_agent.deciders import files
 from ebpf_agent.deciders.approvals_view import Approval
 from ebpf_agent.deciders.client import TransientError
 from ebpf_agent.errors import Error
+from ebpf_agent.text import printable
 
 if TYPE_CHECKING:
     from ebpf_agent.policy.decider_schema import Decider

@@ -11,13 +11,10 @@ from typing import NamedTuple
 
 from ebpf_agent.audit.redact import redact
 from ebpf_agent.deciders.dispatch import Dispatcher, may_take
-from ebpf_agent.deciders.files import decider_files
 from ebpf_agent.deciders.kinds import make_client
 from ebpf_agent.deciders.question import Answer, DeciderError, Question
 from ebpf_agent.errors import Error, InputError
 from ebpf_agent.policy.decider_schema import HUMAN, Decider
-
-__all__ = ["Deciders", "Surroundings", "decider_files"]
 
 MAX_WAITING = 4096
 MAX_WAITING_PER_PARTY = 256

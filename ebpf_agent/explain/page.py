@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 import jinja2
 from markupsafe import Markup
 
-from ebpf_agent.cli.output import count, printable
 from ebpf_agent.explain import layout
 from ebpf_agent.explain.summary import Summary
 from ebpf_agent.explain.wording import outcome, shorten
+from ebpf_agent.text import count, printable
 
 
 def render(summary: Summary) -> str:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ebpf_agent.deciders.pool import decider_files
+from ebpf_agent.deciders.files import decider_files
 from ebpf_agent.errors import InputError
 from ebpf_agent.policy import loader, schema
 from ebpf_agent.policy.decider_schema import HUMAN, Tls

@@ -5,8 +5,8 @@ import os
 import random
 
 from ebpf_agent import abi
-from ebpf_agent.audit.event import to_json
 from ebpf_agent.audit.records import Decoder
+from tests.logs import to_json
 
 
 def record(rng, op, flags, args, target, program, cwd):

@@ -9,11 +9,11 @@ from typing import Any
 from ebpf_agent.api.dial import UnavailableError
 from ebpf_agent.api.enrol_client import history
 from ebpf_agent.cli import files
-from ebpf_agent.cli.output import count
 from ebpf_agent.cli.report import write_report
 from ebpf_agent.cli.run.stderr import SharedStderr
 from ebpf_agent.errors import Error
 from ebpf_agent.explain.wording import VIOLATIONS, is_violation
+from ebpf_agent.text import count
 
 PATIENCE = 30  # seconds for a daemon that is restarting
 _ENDING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP

@@ -5,7 +5,7 @@ import select
 import termios
 from contextlib import suppress
 
-from ebpf_agent.cli.output import printable
+from ebpf_agent.text import printable
 
 _FD = 2
 _PATIENCE = 0.5  # seconds

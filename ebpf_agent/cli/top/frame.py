@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from ebpf_agent.api.backend import AgentInfo
-from ebpf_agent.cli.agents import _tree
+from ebpf_agent.cli.agents import lineage_tree
 from ebpf_agent.cli.approvals import span
 from ebpf_agent.cli.top.monitor import Line, Rates, Snapshot
 from ebpf_agent.cli.top.table import Column, cell, table
@@ -166,7 +166,7 @@ def _title(name: str, remark: str, width: int, style: str = "bold") -> Text:
 
 
 def _agents(snapshot: Snapshot, scroll: int, page: int, width: int) -> list[Text]:
-    if not (tree := list(_tree(snapshot.agents))):
+    if not (tree := list(lineage_tree(snapshot.agents))):
         return [_title("Agents", "", width), cell("None is running.", "dim")]
     remark = f"{len(tree):,}"
     if page < len(tree):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from ebpf_agent.cli.output import printable
+from ebpf_agent.text import printable
 
 _GAP = 2
 _MAX_CELL = 500  # characters

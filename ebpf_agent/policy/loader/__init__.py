@@ -21,7 +21,7 @@ from ebpf_agent.policy.loader.spellings import Speller, in_any_version, in_volum
 from ebpf_agent.policy.loader.watch import file_numbers
 from ebpf_agent.policy.model import Layer, Policy, Protected
 
-__all__ = ["Policy", "Protected", "load"]
+__all__ = ["Policy", "Protected", "load", "read_document"]
 
 _BUILT_IN = Path(__file__).parent.parent / "builtin.yaml"
 _MAX_MARKS = MAX_MARKS // 2  # the rest are for those that agents keep from earlier policies
@@ -34,7 +34,7 @@ def load(path: Path | None, *, protect: Protected = _DEFAULT_PROTECTED) -> Polic
     stated: dict[str, Layer] = {}
     deciders: dict[str, Decider] = {}
     proxies: tuple[Endpoint, ...] = ()
-    for document in map(_read, [_BUILT_IN, path] if path else [_BUILT_IN]):
+    for document in map(read_document, [_BUILT_IN, path] if path else [_BUILT_IN]):
         source = schema.validate(document)
         deciders |= source.deciders
         proxies += source.proxies
@@ -103,7 +103,7 @@ def _joined(ours: Layer, theirs: Layer) -> Layer:
     return replace(ours, rules=tuple(rules))
 
 
-def _read(path: Path) -> Document:
+def read_document(path: Path) -> Document:
     try:
         with path.open("rb") as file:
             return Document(str(path), file.read(MAX_SIZE + 1))

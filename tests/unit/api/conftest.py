@@ -15,7 +15,7 @@ import pytest
 
 from ebpf_agent import paths
 from ebpf_agent.api import notices, peers, server
-from ebpf_agent.api.backend import AgentInfo, Killed, Status
+from ebpf_agent.api.backend import Affected, AgentInfo, Status
 from ebpf_agent.audit.event import Event
 from ebpf_agent.audit.store import Store
 from ebpf_agent.errors import InputError, NotFoundError
@@ -68,7 +68,7 @@ class MemoryBackend:
         found = [agent for agent in self.agents(caller.uid or None) if agent.id == name]
         if not found:
             raise NotFoundError(f"no agent is called {name}")
-        return Killed([agent.instance for agent in found], len(found))
+        return Affected([agent.instance for agent in found], len(found))
 
     async def reload(self):
         if self.failure:

@@ -14,10 +14,9 @@ from typing import Any
 
 import pytest
 
-from ebpf_agent.audit.event import to_json
 from ebpf_agent.audit.store import Filter, Store
 from ebpf_agent.errors import Error
-from tests.logs import check, event, ids, stored, tamper
+from tests.logs import check, event, ids, stored, tamper, to_json
 
 
 def test_the_line_has_the_public_fields() -> None:

@@ -4,10 +4,11 @@ import textwrap
 import pytest
 from click.testing import CliRunner
 
-from ebpf_agent.audit.event import Event, to_json
+from ebpf_agent.audit.event import Event
 from ebpf_agent.cli.main import main
 from ebpf_agent.cli.policy_offline import compile_file
 from ebpf_agent.policy import advice, walker
+from tests.logs import to_json
 
 WORKSPACE = "/home/alice/project"
 SECOND = 10**9
