@@ -54,6 +54,7 @@ ROWS = {
     "outsider": Row("no agent: open and close", "open", 8000, _SEEN, 400, bystander="probe"),
     "python": Row("the same, Python, a package", "open", 200, _PACKAGE, 3000, bystander="python"),
     "node": Row("the same, Node, a package", "open", 200, _MODULE, 3000, bystander="node"),
+    "packet": Row("no agent: sendto, UDP", "send", 1000, bystander="probe"),
     "bystander": Row("no agent: fork, exec and exit", "spawn", 100, "-", 30_000, bystander="probe"),
 }
 
