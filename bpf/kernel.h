@@ -234,12 +234,44 @@ struct sock_common {
 	u16 skc_family;
 	struct in6_addr skc_v6_rcv_saddr;
 };
+struct sk_buff_head {
+	u32 qlen;
+};
 struct sock {
 	struct sock_common __sk_common;
+	struct sk_buff_head sk_write_queue;
 	u32 sk_max_ack_backlog;
 	u16 sk_type;
 	u16 sk_protocol;
 	struct socket *sk_socket;
+};
+union flowi_uli {
+	struct {
+		u16 dport;
+	} ports;
+};
+struct flowi4 {
+	u32 daddr;
+	union flowi_uli uli;
+};
+struct flowi6 {
+	struct in6_addr daddr;
+	union flowi_uli uli;
+};
+struct flowi {
+	union {
+		struct flowi4 ip4;
+		struct flowi6 ip6;
+	} u;
+};
+struct inet_cork_full {
+	struct flowi fl;
+};
+struct inet_sock {
+	struct inet_cork_full cork;
+};
+struct udp_sock {
+	int pending; /* the family of a datagram that is not yet complete */
 };
 struct socket {
 	short type;

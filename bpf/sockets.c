@@ -455,8 +455,31 @@ HOOK(socket_bind)
 	return decide_endpoint(tag, OP_LISTEN, sk, &own, 0);
 }
 
+/* Whether a datagram is under way, to which a send adds whatever address it gives. */
+INLINE int is_corked(const struct sock *sk)
+{
+	return sk->sk_write_queue.qlen && sk->sk_protocol == UDP;
+}
+
+INLINE struct endpoint corked_endpoint(u64 sk)
+{
+	u64 flow = sk + OFFSET(struct inet_sock, cork.fl.u);
+	struct endpoint peer = {{{0, 0, MAPPED, PEEK(struct flowi4, flow, daddr)}},
+				PEEK(struct flowi4, flow, uli.ports.dport)};
+
+	if (PEEK(struct udp_sock, sk, pending) == AF_INET6) {
+		bpf_probe_read_kernel(&peer.address, sizeof peer.address,
+				      (void *)flow + OFFSET(struct flowi6, daddr));
+		peer.port = PEEK(struct flowi6, flow, uli.ports.dport);
+	}
+	peer.port = __builtin_bswap16(peer.port);
+	return peer;
+}
+
 INLINE struct endpoint peer_endpoint(const struct sock *sk)
 {
+	if (is_corked(sk))
+		return corked_endpoint(address_of(sk));
 	const struct sock_common *common = &sk->__sk_common;
 	struct endpoint peer = {{{0, 0, MAPPED, common->skc_daddr}},
 				__builtin_bswap16(common->skc_dport)};
@@ -512,8 +535,11 @@ INLINE int decide_open_inet(struct operation *o, const struct sock *sk, u64 prin
 	struct watched *known = bpf_map_lookup_elem(&watched, &cookie);
 	struct endpoint e = peer_endpoint(sk);
 
-	if (known && known->to.route == ROUTE_RESOLVER)
-		return 0;
+	if (known && known->to.route == ROUTE_RESOLVER) {
+		if (e.port == DNS_PORT)
+			return 0;
+		known = NULL; /* it has been turned to another peer */
+	}
 	int must_ask = known && known->datagram && known->wait.question;
 	int accepted = !known && sk->sk_max_ack_backlog;
 
@@ -578,11 +604,15 @@ HOOK(socket_sendmsg)
 	    carries_route(address_of(message->msg_control), message->msg_controllen) &&
 	    refuse_route())
 		return -EACCES;
-	if (message->msg_namelen &&
-	    (socket->type != SOCK_STREAM || message->msg_flags & MSG_FASTOPEN))
-		return hook_result(decide_peer(socket, message->msg_name, 1));
 	const struct sock *sk = socket->sk;
 
+	if (message->msg_namelen &&
+	    (socket->type != SOCK_STREAM || message->msg_flags & MSG_FASTOPEN)) {
+		int error = decide_peer(socket, message->msg_name, 1);
+
+		if (error || !sk || !is_corked(sk))
+			return hook_result(error);
+	}
 	if (socket->type == SOCK_DGRAM && socket->file && is_inet(sk) && !watch_datagrams(sk))
 		return -EACCES;
 	return hook_result(decide_open_socket(socket));

@@ -129,6 +129,46 @@ def test_a_datagram_socket_is_judged_by_its_latest_peer(daemon, tmp, address):
         assert reached == ([servers[address]] if address == OPEN[0] else [])
 
 
+@pytest.mark.parametrize("shut", [True, False])
+@pytest.mark.parametrize("address", [SHUT[0], "::1"])
+@pytest.mark.parametrize("how", ["send", "sendto", "sendfile"])
+def test_a_datagram_that_was_begun_before_the_mark(daemon, tmp, how, address, shut):
+    data = make(tmp / "data/a.csv", "secret")
+    daemon.rules(marking(tmp), after_mark(connect={"address": address if shut else OPEN[0]}))
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+
+    def leak():
+        with socket.socket(family, socket.SOCK_DGRAM) as client:
+            client.sendto(b"a ", socket.MSG_MORE, server.getsockname())
+            with data.open("rb") as file:
+                if how == "sendfile":
+                    attempt(os.sendfile, client.fileno(), file.fileno(), 0, 6)
+                else:
+                    decoy = [("::2" if ":" in address else "127.0.0.4", 9)] * (how == "sendto")
+                    attempt(getattr(client, how), file.read(), *decoy)
+
+    with socket.socket(family, socket.SOCK_DGRAM) as server:
+        server.bind((address, 0))
+        daemon.run(leak)
+        received = [each.recv(64) for each in select.select([server], [], [], 0.5)[0]]
+    assert received == ([] if shut else [b"a secret"])
+
+
+def test_a_socket_that_once_led_to_a_resolver(daemon, tmp):
+    data = make(tmp / "data/a.csv")
+    daemon.rules(marking(tmp), after_mark(connect={"address": SHUT[0]}))
+
+    def leak():
+        with socket.socket(type=socket.SOCK_DGRAM) as client:
+            client.connect((OPEN[0], 53))
+            client.connect(SHUT)
+            read(data)
+            return attempt(client.send, b"x")
+
+    assert daemon.run(leak) == EACCES
+    assert ("connect", f"{SHUT[0]}:9", "deny", "r1") in daemon.violations()
+
+
 def test_a_socket_that_is_older_than_the_agent_is_covered(daemon, tmp):
     data = make(tmp / "data/a.csv")
     daemon.rules(marking(tmp), after_mark(connect={"address": SHUT[0]}))
