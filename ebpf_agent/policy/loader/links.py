@@ -56,14 +56,23 @@ def _scan(
         if path[:1] in ((b"proc",), (b"sys",)) or mounts.device(path) != device:
             continue
         with suppress(OSError):  # absent, or not ours to read
-            entry = os.lstat(root + globs.join(path))
+            entry = os.lstat(place := root + globs.join(path))
             if stat.S_ISDIR(entry.st_mode) and any(rests):
-                for name in os.listdir(root + globs.join(path)):  # noqa: PTH208 (names are bytes)
+                for name in _candidates(place):
                     if below := {left for rest in rests for left in globs.descend(rest, name)}:
                         stack.append(((*path, name), below))
-            elif (
-                stat.S_ISREG(entry.st_mode)
-                and entry.st_nlink > 1
-                and any(map(globs.is_matched, rests))
-            ):
+            elif _has_links(entry) and any(map(globs.is_matched, rests)):
                 yield entry.st_ino, path
+
+
+def _candidates(directory: bytes) -> Iterator[bytes]:
+    """Most files have one link, which is quicker to see than whether a pattern matches."""
+    with os.scandir(directory) as entries:
+        for entry in entries:
+            with suppress(OSError):  # it has gone
+                if entry.is_dir(follow_symlinks=False) or _has_links(os.lstat(entry)):
+                    yield entry.name
+
+
+def _has_links(entry: os.stat_result) -> bool:
+    return entry.st_nlink > 1 and stat.S_ISREG(entry.st_mode)
