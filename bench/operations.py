@@ -49,7 +49,7 @@ ROWS = {
     "stream": Row("the same, under host and mark rules", "tcp", 2000, profile="strict"),
     "send": Row("sendto, UDP", "send", 1000),
     "spawn": Row(
-        "fork, exec and exit, recorded", "spawn", 100, "-", 200_000, 490_000, recorded=True
+        "fork, exec and exit, recorded", "spawn", 300, "-", 200_000, 490_000, recorded=True
     ),
     "outsider": Row("no agent: open and close", "open", 8000, _SEEN, 400, bystander="probe"),
     "python": Row("the same, Python, a package", "open", 200, _PACKAGE, 3000, bystander="python"),

@@ -51,7 +51,7 @@ from ebpf_agent.policy.loader import Policy, Protected, load
 from ebpf_agent.policy.loader.watch import Watch
 
 _SWEEP_INTERVAL = 2  # seconds
-_SWEEPS_PER_COUNT = 5  # of skipped hooks, which takes a system call for each program
+_SWEEPS_PER_ROUND = 5  # of the dearer chores
 
 log = logging.getLogger(__name__)
 
@@ -360,7 +360,7 @@ class Daemon:
 
     async def _sweep_for_ever(self) -> None:
         witnesses = Witnesses(self._registry)
-        for turn in cycle(range(_SWEEPS_PER_COUNT)):
+        for turn in cycle(range(_SWEEPS_PER_ROUND)):
             await asyncio.sleep(_SWEEP_INTERVAL)
             self._sensor.set_clock()
             self._newcomers.welcome()  # in case the ring of pleas was full
@@ -368,11 +368,12 @@ class Daemon:
                 self._sweep()
                 witnesses.appoint()
             if self._registry.instances:
-                self.flush()
+                self._recorder.record_gaps()
                 if self._sensor.after_the_fact:
                     hindsight.strike_doomed(self._registry)
                 self._resolution.follow_own_view()
             if not turn:
+                self.flush()
                 self._recorder.record_skipped_hooks()
 
     # The log
