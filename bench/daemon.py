@@ -64,8 +64,8 @@ class Daemon(harness.Daemon, Watcher):
         self.process = subprocess.Popen(["sh", "-c", script, "sh", *options])
         self._proc = Path(f"/proc/{self.process.pid}")
 
-    def set_rules(self, count: int = RULES) -> None:
-        self.load(policy(count))
+    def set_rules(self, count: int = RULES, *more: object) -> None:
+        self.load(policy(count, *more))
 
     def confirm_enforcement(self) -> None:
         """A sensor that does nothing would measure very well."""
@@ -111,7 +111,7 @@ class Daemon(harness.Daemon, Watcher):
         return (charged["kernel"] - sum(charged[name] for name in ordinary)) / 1e6
 
 
-def policy(count: int) -> str:
+def policy(count: int, *more: object) -> str:
     """`count` rules each for files, programs and addresses, and one for each further feature.
     None matches, but in `flag` and `deny`, which say so of FILES."""
     rules = [
@@ -129,6 +129,7 @@ def policy(count: int) -> str:
         {"exec": {"program": "**/git", "args": ["push"]}, "action": "ask", "decider": "human"},
     ]
     rules += [{"id": f"feature-{number}", **rule} for number, rule in enumerate(features)]
+    rules += more
     # Either of these has every connection's packets read.
     watching = [
         {"id": "host", "connect": {"host": "*.example.com"}, "action": "flag"},

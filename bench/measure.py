@@ -20,6 +20,7 @@ from tools.programs import bcc
 FLOOD = 100_000
 AGENTS = 1000
 SNOOPED = ("open", "scatter", "create")  # the rows whose batches fit in opensnoop's buffer
+FLOATING = {"id": "anywhere", "file": {"path": "**/*.p12"}, "action": "deny"}
 VARIED = ("reopen", "open", "create", "connect", "spawn")
 
 
@@ -51,7 +52,7 @@ def main(names: Collection[str]) -> None:
         tell_all("profile", profile.of_rows(rows) if rows else {})
         tell_all("profile", {name: profile.of_job(name, daemon) for name in jobs})
     if varied:
-        measure_variants(daemon, varied)
+        measure_variants(daemon, varied, jobs)
     if "flood" in names:
         measure_flood(daemon)
     if "commands" in names:
@@ -93,7 +94,7 @@ def measure_opensnoop(rows: list[str]) -> None:
         tool.kill()
 
 
-def measure_variants(daemon: Daemon, rows: list[str]) -> None:
+def measure_variants(daemon: Daemon, rows: list[str], jobs: list[str]) -> None:
     def measure(variant: str, **options: object) -> None:
         tell_all(variant, {name: operations.governed(name, daemon, **options) for name in rows})
 
@@ -103,6 +104,9 @@ def measure_variants(daemon: Daemon, rows: list[str]) -> None:
     for count in 1, 1000:
         daemon.set_rules(count)
         measure(f"{count} rules")
+    daemon.set_rules(RULES, FLOATING)  # now every new file's name must be read
+    measure("floating")
+    tell_all("floating", {name: sum(work.cost(name, daemon)) for name in jobs})
     daemon.set_rules()
 
 

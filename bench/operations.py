@@ -39,7 +39,7 @@ ROWS = {
     "open": Row("the same, a new file", "open", 400, FILE, 5000, 12_300),
     "scatter": Row("the same, in a new directory", "open", 200, "dir-%08d/f", 5000, 12_300),
     "cold": Row("the same, just after a rename", "open", 1, FILE, after_rename=True),
-    "create": Row("create and close, recorded", "create", 200, recorded=True),
+    "create": Row("create and close, recorded", "create", 600, recorded=True),
     "rename": Row("rename, recorded", "rename", 200, recorded=True),
     "connect": Row("socket, connect and close, UDP", "connect", 8000, "-", 1200, 5000),
     "watched": Row(

@@ -16,7 +16,7 @@ DAEMON = {
     "per_event": ("instructions per recorded event", "245,000", 100_000),
     "lost": ("lost of 100,000 distinct flagged opens", "25-35% of 2,000", 0),
     "idle_percent": ("percent of a core, idle", "", 0.1),
-    "crowd_percent": ("the same, with 1,000 agents", "", None),
+    "crowd_percent": ("the same, with 1,000 agents", "", 0.1),
     "per_agent": ("instructions to enrol one of those", "", None),
     "idle_megabytes": ("resident MB, idle", "59-66", 65),
     "flood_megabytes": ("the same, at the flood's peak", "59-66", 120),
@@ -33,6 +33,7 @@ VARIANTS = {
     "depth 10": "depth 10",
     "crowd": "1,000 agents",
     "strict": "baseline, hosts",
+    "floating": "**/*.p12",
 }
 FUNCTIONS_SHOWN = 20
 
@@ -68,16 +69,19 @@ def _variants(counted: Figures) -> Table:
 
 
 def _work(counted: Figures, timed: Figures) -> Table:
-    yield ["Real work", "bare, millions", "added, %", "target", "met", "daemon's", "wall time"]
+    others = "daemon's", VARIANTS["floating"], "wall time"
+    yield ["Real work", "bare, millions", "added, %", "target", "met", *others]
     for name, (description, _, target) in JOBS.items():
         if name in counted["governed"]:
             bare = counted["bare"][name]
             percent = 100 * _added(counted, "governed", name) / bare
+            floating = _added(counted, "floating", name)
             yield [
                 description,
                 _number(bare / 1e6),
                 *_judged(percent, target),
                 _number(100 * counted["recording"][name] / bare),
+                _number(floating and 100 * floating / bare),
                 _ratio(timed, name),
             ]
 
