@@ -2,12 +2,12 @@
 
 import errno
 import os
-import select
 import socket
 import struct
 import time
 from pathlib import Path
 
+from ebpf_agent.agents import processes
 from ebpf_agent.api.backend import Caller
 
 SO_PEERPIDFD = 77  # since Linux 6.5
@@ -35,17 +35,16 @@ def identify(connection: socket.socket) -> Caller:
 
 
 def has_exited(caller: Caller) -> bool:
-    poller = select.poll()
-    poller.register(caller.pidfd, select.POLLIN)
-    return bool(poller.poll(0))
+    return processes.has_exited(caller.pidfd)
 
 
 def _open_pidfd(pid: int, uid: int, accepted: float) -> int:
     """Goes by number, so it must not be taken in by a process that has the number second hand."""
     pidfd = os.pidfd_open(pid)
     try:
-        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        started = int(after_name[19]) / os.sysconf("SC_CLK_TCK")
+        if not (fields := processes.status(pid)):
+            raise ProcessLookupError("the peer has exited")
+        started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
         uids = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nUid:")[2].split()
         if started > accepted or uid not in map(int, uids[:3]):
             raise ProcessLookupError("another process has the peer's pid")

@@ -13,6 +13,7 @@ from pathlib import Path
 from ebpf_agent.api.listener import CONNECTIONS_FOR_ROOT, Handler
 from ebpf_agent.assembly.callers import Callers
 from ebpf_agent.errors import Error, InputError
+from ebpf_agent.waiting import readable
 
 CONNECTIONS_PER_USER = 256
 _UNIDENTIFIED = 16  # connections at once; the rest wait in the kernel's backlog
@@ -54,12 +55,7 @@ class Door:
 
     async def _accept(self) -> socket.socket:
         """Unlike `sock_accept`, it leaves the connection for the next relay if it is cancelled."""
-        loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._listener, ready.set)
-        try:
-            await ready.wait()
-        finally:
-            loop.remove_reader(self._listener)
+        await readable(self._listener)
         connection, _ = self._listener.accept()
         connection.setblocking(False)
         return connection

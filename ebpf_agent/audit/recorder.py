@@ -20,6 +20,7 @@ from ebpf_agent.audit.store import Store
 from ebpf_agent.errors import Error
 from ebpf_agent.kernel.ring import Ring
 from ebpf_agent.kernel.sensor import Sensor
+from ebpf_agent.waiting import readable
 
 _BATCH_BYTES = 1 << 19
 _MOST_IN_HAND = 48  # batches
@@ -216,10 +217,5 @@ class Recorder:
 
 
 async def _rung(bell: select.epoll) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(bell, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(bell)
+    await readable(bell)
     bell.poll(0)

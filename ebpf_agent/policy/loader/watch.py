@@ -17,18 +17,19 @@ class Watch:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self._loaded: tuple[tuple[int, ...], FileNumbers] = (self._stamp(), {})
+        self._loaded = self._stamp()
+        self._files: FileNumbers = {}
 
     def loading(self) -> None:
         """Call it before each load, so that no change falls in between."""
-        self._loaded = self._state()
+        self._loaded, self._files = self._stamp(), file_numbers(self._files)
 
     def follow(self, files: FileNumbers) -> None:
         """Takes those of the policy that has come into force."""
-        self._loaded = self._loaded[0], files
+        self._files = files
 
     def is_edited(self) -> bool:
-        return self._stamp() != self._loaded[0]
+        return self._stamp() != self._loaded
 
     async def changes(self) -> AsyncIterator[None]:
         """Yields once a change has settled, since half of a file may be a valid, looser policy."""
@@ -38,14 +39,12 @@ class Watch:
             seen, remounted = self._loaded, False
             while True:
                 await asyncio.sleep(_INTERVAL)
-                before, seen = seen, self._state()
+                before, seen = seen, self._stamp()
+                rotated = file_numbers(self._files) != self._files
                 remounted |= bool(poller.poll(0))
-                if seen[0] == before[0] and (seen != self._loaded or remounted):
+                if seen == before and (seen != self._loaded or rotated or remounted):
                     remounted = False
                     yield
-
-    def _state(self) -> tuple[tuple[int, ...], FileNumbers]:
-        return self._stamp(), file_numbers(self._loaded[1])
 
     def _stamp(self) -> tuple[int, ...]:
         try:
