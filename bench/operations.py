@@ -5,7 +5,7 @@ from itertools import count
 from statistics import median
 
 from bench.daemon import FILES, Daemon, Watcher
-from bench.probe import Probe
+from bench.probe import DIRECTORY, Probe
 
 ROUNDS = 5
 DEEP = "/".join(["a-directory-with-a-name-that-is-very-long-indeed"] * 19) + "/and-a-last"
@@ -23,7 +23,7 @@ class Row:
     bystander: str | None = None  # the program's name, if the process is no agent
     profile: str = "allow"
     recorded: bool = False
-    after_rename: bool = False
+    after_renaming: str | None = None  # a file, or a directory with its closing slash
 
     @property
     def needs_files(self) -> bool:
@@ -38,7 +38,8 @@ ROWS = {
     "reopen": Row("open and close, a file seen before", "open", 8000, _SEEN, 800, 12_300),
     "open": Row("the same, a new file", "open", 400, FILE, 5000, 12_300),
     "scatter": Row("the same, in a new directory", "open", 200, "dir-%08d/f", 5000, 12_300),
-    "cold": Row("the same, just after a rename", "open", 1, FILE, after_rename=True),
+    "moved": Row("the same, just after a file's rename", "open", 1, after_renaming="f-%d"),
+    "cold": Row("the same, just after a directory's", "open", 1, after_renaming="d-%d/"),
     "create": Row("create and close, recorded", "create", 600, recorded=True),
     "rename": Row("rename, recorded", "rename", 200, recorded=True),
     "connect": Row("socket, connect and close, UDP", "connect", 8000, "-", 1200, 5000),
@@ -61,6 +62,12 @@ ROWS = {
 _numbers = count(0, 2000)  # no two batches share a file
 
 
+def rename_one(name: str) -> None:
+    old = DIRECTORY / name
+    (old.mkdir if name.endswith("/") else old.touch)()
+    old.rename(f"{old}~")
+
+
 def cost(
     name: str,
     probe: Probe,
@@ -76,9 +83,8 @@ def cost(
         for _ in range(rounds):
             first = next(_numbers)
             helper.do("prepare", pattern, first, row.count if row.needs_files else 1)
-            if row.after_rename:
-                helper.do("prepare", pattern, first + 1)
-                helper.do("rename", pattern, first + 1)
+            if row.after_renaming:
+                rename_one(row.after_renaming % first)
             batch = row.operation, pattern, first + (row.operation == "create"), row.count
             if watcher:
                 watcher.settle()

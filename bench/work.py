@@ -63,9 +63,9 @@ def unpack() -> None:
 
 def cost(name: str, daemon: Daemon | None = None) -> tuple[float, float]:
     """The CPU time of one run, and what it adds to the idle daemon's. Each run is a new agent's,
-    after a rename, so the sensor remembers nothing of it."""
-    (PLACE / "old").touch()
-    (PLACE / "old").rename(PLACE / "new")
+    after an rmdir, so the sensor remembers nothing of it."""
+    (PLACE / "gone").mkdir()
+    (PLACE / "gone").rmdir()
     with Probe("strict" if daemon else None) as probe:
         time.sleep(3)  # until the daemon has seen to this agent's start, and the last one's end
         idle = daemon.idle_percent(10) / 100 if daemon else 0

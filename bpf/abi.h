@@ -415,12 +415,13 @@ struct host {
 	u32 scratch_count;
 	int preempt_mode; /* the kernel's preempt_dynamic_mode, or -1 */
 	u32 daemon;	  /* its pid, as the kernel knows it */
+	u64 sees_moves;	  /* the kernel has the function that files.c hooks for them */
 };
 
 struct counters {
 	u64 events_lost;
-	u64 removals; /* of directories, after which a cached name may mean another place */
-	u64 answers;  /* that gave an address a new name */
+	u64 directory_changes; /* after which a cached name may mean another place */
+	u64 answers;	       /* that gave an address a new name */
 	u64 tickets;
 	u64 answerer; /* host.daemon while the daemon answers questions, and otherwise 0 */
 	u64 last_instance;

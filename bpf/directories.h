@@ -11,24 +11,36 @@ INLINE u32 sequence_at(u64 lock)
 	return bpf_probe_read_kernel(&sequence, sizeof sequence, (void *)lock) ? 1 : sequence;
 }
 
-/* Stands for how names are laid out now: it changes with every rename, mount and rmdir, since a
- * removed directory's memory and inode number may be reused. 0 while a change is under way. */
-INLINE u64 layout_print(void)
+/* Rises when a directory or a mount point moves, and when a directory is removed, since its memory
+ * and inode number may be reused. Where moves can't be told apart, every rename counts. */
+INLINE u32 directory_changes(void)
 {
-	u32 renames = sequence_at(host.rename_lock), mounts = sequence_at(host.mount_lock);
 	const struct counters *count = slot_of(&counters, 0);
 
-	if (!count || (renames | mounts) & 1)
-		return 0;
-	return (mounts + count->removals) << 32 | renames; /* both terms only rise */
+	if (!count)
+		return 1;
+	return 2 * count->directory_changes + (host.sees_moves ? 0 : sequence_at(host.rename_lock));
+}
+
+/* Stands for how directories and mounts are laid out now. 0 while a change is under way. */
+INLINE u64 layout_print(void)
+{
+	u32 mounts = sequence_at(host.mount_lock), directories = directory_changes();
+
+	return (mounts | directories) & 1 ? 0 : (u64)mounts << 32 | directories;
+}
+
+/* Rises when the entry itself moves, and is odd meanwhile. */
+INLINE u32 moves_of(const struct dentry *dentry)
+{
+	return *(const volatile u32 *)&dentry->d_seq.seqcount.sequence;
 }
 
 /* Adds one file, under one name, to a print. */
-INLINE u64 mix_entry(u64 print, u64 vfsmount, const struct dentry *dentry,
+INLINE u64 mix_entry(u64 print, u64 vfsmount, const struct dentry *dentry, u32 moves,
 		     const struct inode *inode)
 {
-	print = mix(print, vfsmount);
-	print = mix(print, address_of(dentry));
+	print = mix(mix(mix(print, moves), vfsmount), address_of(dentry));
 	print = mix(print, address_of(dentry->d_parent) + dentry->d_name.hash);
 	return mix(print, inode->i_ino ^ (u64)inode->i_generation << 32);
 }
@@ -97,15 +109,17 @@ GLOBAL int recall(struct scratch *s, u64 print, u32 renames)
 	return 1;
 }
 
-/* Of the directory that holds an entry; 0 if the entry is at the top of its mount. */
-INLINE u64 holder_print(u64 base, const struct vfsmount *vfsmount, const struct dentry *entry)
+/* Of the directory that holds an entry; 0 if the entry is at the top of its mount. Take it before
+ * the holder's name or parent, so that a move in between outdates it. */
+INLINE u64 holder_print(u64 base, const struct vfsmount *vfsmount, const struct dentry *entry,
+			const struct dentry *holder)
 {
-	const struct dentry *holder = entry->d_parent;
+	u32 moves = moves_of(holder);
 
 	if (address_of(entry) == address_of(vfsmount->mnt_root) ||
-	    address_of(entry) == address_of(holder))
+	    address_of(entry) == address_of(holder) || moves & 1)
 		return 0;
-	return mix_entry(base, address_of(vfsmount), holder, holder->d_inode);
+	return mix_entry(base, address_of(vfsmount), holder, moves, holder->d_inode);
 }
 
 INLINE int is_known(struct scratch *s, u64 print)
@@ -118,23 +132,29 @@ INLINE int prepend_entry(struct scratch *s, const struct dentry *entry)
 	return prepend(&s->target, entry->d_name.name, entry->d_name.len);
 }
 
-/* Names a file in s->target, and scans it into s->matches. */
+/* Names a file in s->target, and scans it into s->matches. It remembers directories by cutting a
+ * file's name short, which any rename could spoil. */
 INLINE void locate(struct scratch *s, const struct tables *t, u64 layout,
 		   const struct vfsmount *vfsmount, const struct dentry *dentry)
 {
+	u32 renames = sequence_at(host.rename_lock);
 	const struct dentry *parent = dentry->d_parent;
 	struct matches *m = &s->matches;
-	u64 base = mix(mix(host.seed, layout), (u64)t->generation << 32 | s->walk.view);
+	u64 base =
+		mix(mix(mix(host.seed, renames), layout), (u64)t->generation << 32 | s->walk.view);
 
-	s->parent = layout && vfsmount ? holder_print(base, vfsmount, dentry) : 0;
+	s->parent = layout && vfsmount && !(renames & 1)
+			    ? holder_print(base, vfsmount, dentry, parent)
+			    : 0;
 	clear_matches(m);
 	begin_path(&s->target);
-	if (is_known(s, s->parent) && prepend_entry(s, dentry) && recall(s, s->parent, layout))
+	if (is_known(s, s->parent) && prepend_entry(s, dentry) && recall(s, s->parent, renames))
 		return scan_to(s, t, MAX_PATH + 2);
-	s->grandparent = s->parent && vfsmount ? holder_print(base, vfsmount, parent) : 0;
+	s->grandparent =
+		s->parent && vfsmount ? holder_print(base, vfsmount, parent, parent->d_parent) : 0;
 	begin_path(&s->target);
 	if (!(is_known(s, s->grandparent) && prepend_entry(s, dentry) && prepend_entry(s, parent) &&
-	      recall(s, s->grandparent, layout))) {
+	      recall(s, s->grandparent, renames))) {
 		if (!resolve(s, &s->target, address_of(vfsmount), address_of(dentry))) {
 			m->overflowed = 1;
 			return;

@@ -21,6 +21,7 @@ struct opening {
 };
 
 MAP(openings, LRU_HASH, MAX_OPENINGS, 0, u64, struct opening);
+COUNTS(opening_counts);
 
 INLINE int read_headers(struct __sk_buff *packet, struct segment_head *segment, int datagram);
 
@@ -55,7 +56,8 @@ INLINE void notice_connection(u64 cookie, const struct address *address, u16 por
 		return;
 	struct trail *trail = slot_of(&trails, pid) ?: store_trail(pid, zeros);
 
-	bpf_map_update_elem(&openings, &cookie, zeros, 0);
+	if (!add_for_socket(&openings, &opening_counts, cookie, zeros))
+		bpf_map_update_elem(&openings, &cookie, zeros, ONLY_IF_PRESENT);
 	struct opening *o = bpf_map_lookup_elem(&openings, &cookie);
 
 	if (!trail || !o)
@@ -76,6 +78,11 @@ INLINE void notice_connection(u64 cookie, const struct address *address, u16 por
 		keep_peer(trail, o, before, port);
 		sight(trail);
 	}
+}
+
+INLINE void forget_connection(u64 cookie)
+{
+	drop_for_socket(&openings, &opening_counts, cookie);
 }
 
 /* An SDK's socket may have the agent's ID in its name. */
@@ -154,7 +161,7 @@ GLOBAL int match_peer_name(struct trail *trail, struct opening *o, u32 port)
 SEC("cgroup_skb/egress") int notice_sent(struct __sk_buff *packet)
 {
 	u64 cookie = bpf_get_socket_cookie(packet);
-	struct opening *o = bpf_map_lookup_elem(&openings, &cookie);
+	struct opening *o = find_for_socket(&openings, &opening_counts, cookie);
 	struct segment_head head;
 
 	if (!o || !read_headers(packet, &head, 0) || head.at == head.end ||
@@ -186,6 +193,6 @@ SEC("cgroup_skb/egress") int notice_sent(struct __sk_buff *packet)
 		}
 	}
 	if (o->finding)
-		bpf_map_delete_elem(&openings, &cookie);
+		forget_connection(cookie);
 	return 1;
 }

@@ -240,10 +240,12 @@ INLINE int is_agents_code(struct operation *o, const struct file *file)
 		return 1;
 	if (address_of(file) == address_of(bpf_get_current_task_btf()->mm->exe_file))
 		return 0;
+	const struct dentry *dentry = file->f_path.dentry;
 	u64 layout = layout_print();
-	u64 print = layout ? mix_entry(mix(mix(host.seed, layout), o->agent->view),
-				       address_of(file->f_path.mnt), file->f_path.dentry, inode)
-			   : 0;
+	u64 print =
+		layout ? mix_entry(mix(mix(host.seed, layout), o->agent->view),
+				   address_of(file->f_path.mnt), dentry, moves_of(dentry), inode)
+		       : 0;
 
 	if (is_quiet(print))
 		return 0;

@@ -8,6 +8,7 @@
 #define O_ACCMODE 0x3
 #define O_EXEC 0x20 /* the kernel's own open of a program */
 #define O_TRUNC 01000
+#define DCACHE_MOUNTED 0x18000 /* the higher bit before 6.15, and the lower since */
 
 /* Judges an operation on a file. `inode` is given if the operation reaches the file itself, and
  * not just this name for it. */
@@ -80,24 +81,42 @@ HOOK(file_open)
 	if (flags & O_EXEC || address_of(inode) != address_of(dentry->d_inode))
 		return 0;
 	u64 layout = layout_print(), base = mix(operation_print(&o), layout);
-	u64 print = mix_entry(base, address_of(file->f_path.mnt), dentry, inode);
+	u32 moves = moves_of(dentry), changes = (layout + moves) & ~1; /* both only rise */
+	u64 print = mix_entry(base, address_of(file->f_path.mnt), dentry, moves, inode);
 
 	if (layout && !(flags & (O_ACCMODE | O_TRUNC))) {
 		if (is_quiet(print + OP_READ))
 			return 0;
-		if (glance(&o, file, base, layout))
+		/* A move meanwhile could have paired the old directory with a new entry. */
+		if (glance(&o, file, base) && directory_changes() + moves_of(dentry) == changes)
 			return remember(print + OP_READ), 0;
 	}
 	return hook_result(decide_open(&o, file, layout, print));
 }
 
-SEC("fexit/vfs_rmdir") int after_rmdir(u64 *ctx)
+INLINE int count_directory_change(void)
 {
 	struct counters *count = slot_of(&counters, 0);
 
 	if (count)
-		__sync_fetch_and_add(&count->removals, 1);
+		__sync_fetch_and_add(&count->directory_changes, 1);
 	return 0;
+}
+
+SEC("fexit/vfs_rmdir") int after_rmdir(u64 *ctx)
+{
+	return count_directory_change();
+}
+
+INLINE int leads_to_others(const struct dentry *dentry)
+{
+	return (dentry->d_inode->i_mode & S_IFMT) == S_IFDIR || dentry->d_flags & DCACHE_MOUNTED;
+}
+
+/* Every rename ends here, also one that a network filesystem learns of from its server. */
+SEC("fexit/__d_move") int optional___d_move(u64 *ctx)
+{
+	return leads_to_others(ARG(0)) || leads_to_others(ARG(1)) ? count_directory_change() : 0;
 }
 
 INLINE int decide_path(enum op op, struct vfsmount *vfsmount, struct dentry *dentry,

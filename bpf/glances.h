@@ -200,23 +200,24 @@ INLINE void enter_directory(struct operation *o, struct place *place, u64 vfsmou
 		known->seal = copy_place(print, known->words, place);
 }
 
-/* Finds the place of an entry's directory, climbing up to two levels further for a start. */
+/* Finds a directory's place, climbing up to two levels further for a start. */
 INLINE void find_place(struct operation *o, struct place *place, const struct vfsmount *vfsmount,
-		       const struct dentry *entry, u64 base)
+		       const struct dentry *directory, u64 print, u64 base)
 {
-	const struct dentry *parent = entry->d_parent, *grandparent = parent->d_parent;
-	u64 second = holder_print(base, vfsmount, parent), mount = address_of(vfsmount);
+	const struct dentry *parent = directory->d_parent;
+	u64 second = holder_print(base, vfsmount, directory, parent), mount = address_of(vfsmount);
 
 	o->s->instance = o->agent->instance;
 	o->s->walk.view = o->agent->view;
 	if (second && !recall_place(place, second)) {
-		u64 third = holder_print(base, vfsmount, grandparent);
+		const struct dentry *grandparent = parent->d_parent;
+		u64 third = holder_print(base, vfsmount, parent, grandparent);
 
 		if (third && !recall_place(place, third))
-			enter_directory(o, place, mount, grandparent->d_parent, third);
-		enter_directory(o, place, mount, grandparent, second);
+			enter_directory(o, place, mount, grandparent, third);
+		enter_directory(o, place, mount, parent, second);
 	}
-	enter_directory(o, place, mount, parent, holder_print(base, vfsmount, entry));
+	enter_directory(o, place, mount, directory, print);
 }
 
 /* Whether more than this name decides: the file is a block device, or has a protected name too. */
@@ -231,11 +232,12 @@ INLINE int is_special(const struct inode *inode)
 
 /* Returns whether a read like this one was allowed, and left nothing to report. `base` stands for
  * the agent and the layout. */
-LOCAL int glance(struct operation *o, const struct file *file, u64 base, u32 renames)
+LOCAL int glance(struct operation *o, const struct file *file, u64 base)
 {
 	const struct vfsmount *vfsmount = file->f_path.mnt;
 	const struct dentry *entry = file->f_path.dentry;
-	u64 print = holder_print(base, vfsmount, entry);
+	const struct dentry *directory = entry->d_parent;
+	u64 print = holder_print(base, vfsmount, entry, directory);
 	struct place place;
 	int known = recall_place(&place, print);
 
@@ -247,12 +249,11 @@ LOCAL int glance(struct operation *o, const struct file *file, u64 base, u32 ren
 		known && !place.needed ? NULL : slot_of(&scratches, claim_scratch());
 
 	if (s && !known)
-		find_place(o, &place, vfsmount, entry, base);
+		find_place(o, &place, vfsmount, directory, print, base);
 	int reached = descend(o, &place, entry, MAX_PATH + 2, place.needed);
 
 	if (s)
 		release(s);
-	/* A rename meanwhile could have paired the old directory with a new entry. */
 	return reached && is_quiet(alike_print(o, place.matches_print)) &&
-	       !is_special(file->f_inode) && sequence_at(host.rename_lock) == renames;
+	       !is_special(file->f_inode);
 }

@@ -45,6 +45,7 @@ struct seqcount_spinlock {
 	struct seqcount seqcount;
 };
 struct dentry {
+	u32 d_flags;
 	struct seqcount_spinlock d_seq;
 	struct dentry *d_parent;
 	struct qstr d_name;
@@ -331,12 +332,13 @@ HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
 HELPER(156, void *, bpf_task_storage_get, void *map, struct task_struct *, void *value, u64 flags);
 HELPER(157, long, bpf_task_storage_delete, void *map, struct task_struct *task);
 HELPER(158, struct task_struct *, bpf_get_current_task_btf, void);
+HELPER(162, struct socket *, bpf_sock_from_file, struct file *file);
 HELPER(165, long, bpf_snprintf, char *to, u32 size, const char *format, u64 *data, u32 data_size);
 HELPER(175, void *, bpf_task_pt_regs, struct task_struct *task);
 HELPER(179, long, bpf_kallsyms_lookup_name, const char *name, int size, int flags, u64 *address);
 HELPER(181, long, bpf_loop, u32 count, void *step, void *context, u64 flags);
 
-enum { STORAGE_CREATE = 1, ONLY_IF_ABSENT = 1 };
+enum { STORAGE_CREATE = 1, ONLY_IF_ABSENT = 1, ONLY_IF_PRESENT = 2 };
 enum step { AGAIN, DONE }; /* what a bpf_loop callback returns */
 
 #define OFFSET(type, field) __builtin_preserve_field_info(((type *)0)->field, 0)

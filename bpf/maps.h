@@ -31,6 +31,7 @@ enum map_flag { NO_PREALLOC = 1, MMAPABLE = 1 << 10 };
 enum {
 	QUIET_SIZE = 1 << 17,
 	RECORDED_SIZE = 1 << 14,
+	COUNTS_SIZE = 1 << 14,
 };
 
 const volatile struct host host SEC(".rodata.host");
@@ -92,7 +93,12 @@ struct watched {
 	struct stream sent, received;
 };
 
+/* Every packet on the host asks for its socket's entries, and most have none. So each map that is
+ * keyed by a cookie has counts, by the cookie's low bits, that are never less than its entries. */
+#define COUNTS(name) MAP(name, ARRAY, COUNTS_SIZE, 0, u32, u64)
+
 MAP(watched, HASH, 1 << 16, NO_PREALLOC, u64, struct watched);
+COUNTS(watched_counts);
 MAP(resolvers, HASH, MAX_AGENTS, NO_PREALLOC, u32, struct resolvers);
 MAP(hosts_files, HASH, 1 << 16, NO_PREALLOC, struct address_key, struct host_names);
 MAP(answers, LRU_HASH, 4096, 0, struct address_key, struct host_names);
@@ -131,6 +137,40 @@ INLINE struct agent *agent_at(u32 instance)
 	return slot_of(&agents, instance % MAX_AGENTS);
 }
 
+INLINE void *find_for_socket(void *map, void *counts, u64 cookie)
+{
+	const u64 *count = slot_of(counts, cookie % COUNTS_SIZE);
+
+	return count && *count ? bpf_map_lookup_elem(map, &cookie) : NULL;
+}
+
+/* Returns whether it did: the socket may have an entry already. */
+INLINE int add_for_socket(void *map, void *counts, u64 cookie, const void *value)
+{
+	u64 *count = slot_of(counts, cookie % COUNTS_SIZE);
+
+	if (!count)
+		return 0;
+	__sync_fetch_and_add(count, 1);
+	if (!bpf_map_update_elem(map, &cookie, value, ONLY_IF_ABSENT))
+		return 1;
+	__sync_fetch_and_add(count, -1);
+	return 0;
+}
+
+INLINE void drop_for_socket(void *map, void *counts, u64 cookie)
+{
+	u64 *count = slot_of(counts, cookie % COUNTS_SIZE);
+
+	if (count && *count && !bpf_map_delete_elem(map, &cookie))
+		__sync_fetch_and_add(count, -1);
+}
+
+INLINE struct watched *find_watched(u64 cookie)
+{
+	return find_for_socket(&watched, &watched_counts, cookie);
+}
+
 INLINE void count_lost_event(void)
 {
 	struct counters *count = slot_of(&counters, 0);
@@ -141,7 +181,7 @@ INLINE void count_lost_event(void)
 
 /* Adds to a fingerprint. The seed is secret, so that an agent can't aim for a collision; but give
  * this at most 32 bits of the agent's choosing at a time, since a flipped top bit passes through.
- */
+ * Never add a number to `print` first: a change in `word` could undo that. */
 INLINE u64 mix(u64 print, u64 word)
 {
 	print = (print ^ word) * host.seed;

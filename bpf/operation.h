@@ -80,8 +80,9 @@ INLINE u64 marks_print(const struct operation *o)
 
 INLINE u64 operation_print(const struct operation *o)
 {
-	return mix(mix(host.seed + o->agent->epoch, marks_print(o)),
-		   (u64)o->t->generation << 32 | o->agent->instance);
+	u64 changes = o->t->generation + o->agent->epoch; /* both only rise */
+
+	return mix(mix(host.seed, marks_print(o)), changes << 32 | o->agent->instance);
 }
 
 INLINE u64 *quiet_slot(u64 print)

@@ -1,5 +1,6 @@
 /* Reads what the watched sockets send, and what resolvers answer. A packet is the kernel's own
  * copy, which the sender can no longer change, and an answer is seen before its reader wakes. */
+#include "discovery_contacts.h"
 #include "peers.h"
 #include "protocols.h"
 
@@ -328,15 +329,15 @@ INLINE int is_still_allowed(struct watched *socket, u64 cookie)
 	struct segment_head head = {};
 	struct operation o;
 
-	if (socket->to.route == ROUTE_RESOLVER || !take_owner(&o, socket) ||
-	    (!socket->wait.question && socket->marks == marks_print(&o)))
+	if (!take_owner(&o, socket) ||
+	    (!asks_about_peer(socket) && socket->marks == marks_print(&o)))
 		return 1;
 	if (!begin_packet(&o, socket, cookie, &head))
 		return 0;
 	struct scratch *s = o.s;
 
 	know_caller(s, o.t, socket);
-	s->only_marked = !socket->wait.question || socket->waits_for_marks;
+	s->only_marked = !asks_about_peer(socket) || socket->waits_for_marks;
 	bpf_probe_read_kernel(&s->peer, sizeof s->peer, &socket->to);
 	judge_name(s, o.t, 0);
 	int allowed = finish_packet(s, o.t, socket) == GO;
@@ -350,12 +351,14 @@ INLINE int is_still_allowed(struct watched *socket, u64 cookie)
 SEC("cgroup_skb/egress") int sent(struct __sk_buff *packet)
 {
 	u64 cookie = bpf_get_socket_cookie(packet);
-	struct watched *socket = bpf_map_lookup_elem(&watched, &cookie);
+	struct watched *socket = find_watched(cookie);
 	struct operation o;
 	struct segment_head head;
 
+	if (is_quiet(barred_print(cookie)))
+		return DROP;
 	if (!socket)
-		return below(!is_quiet(barred_print(cookie)), 2);
+		return PASS;
 	int unread = socket->datagram &&
 		     socket->to.route != ROUTE_RESOLVER; /* it is watched for marks, or to ask */
 
@@ -432,7 +435,7 @@ static enum step receive_step(u32 round, struct reading *r)
 SEC("cgroup_skb/ingress") int received(struct __sk_buff *packet)
 {
 	u64 cookie = bpf_get_socket_cookie(packet);
-	struct watched *socket = bpf_map_lookup_elem(&watched, &cookie);
+	struct watched *socket = find_watched(cookie);
 	struct segment_head head;
 	struct operation o;
 
@@ -456,7 +459,9 @@ NOTICE_AS(sk_free_security, sk_free)
 	const struct sock *sk = ARG(0);
 	u64 cookie = sk->__sk_common.skc_cookie.counter;
 
-	if (cookie)
-		bpf_map_delete_elem(&watched, &cookie);
+	if (cookie) {
+		drop_for_socket(&watched, &watched_counts, cookie);
+		forget_connection(cookie);
+	}
 	return 0;
 }

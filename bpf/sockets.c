@@ -16,6 +16,7 @@ enum ip_protocol { ICMP = 1, TCP = 6, UDP = 17, ICMPV6 = 58, MPTCP = 262 };
 enum { SOL_IP = 0, IP_OPTIONS = 4, IP_RETOPTS = 7 };
 enum { SOL_IPV6 = 41, IPV6_2292RTHDR = 5, IPV6_2292PKTOPTIONS = 6, IPV6_RTHDR = 57 };
 
+#define MAY_WRITE 0x2
 #define MSG_FASTOPEN 0x20000000
 
 struct endpoint {
@@ -33,8 +34,9 @@ struct inet_address {
 
 INLINE int is_inet(const struct sock *sk)
 {
-	return sk &&
-	       (sk->__sk_common.skc_family == AF_INET || sk->__sk_common.skc_family == AF_INET6);
+	u16 family = sk ? sk->__sk_common.skc_family : AF_UNSPEC;
+
+	return family == AF_INET || family == AF_INET6;
 }
 
 INLINE struct endpoint own_endpoint(const struct sock *sk)
@@ -51,9 +53,17 @@ INLINE struct endpoint own_endpoint(const struct sock *sk)
 INLINE int read_endpoint(struct endpoint *e, const struct sock *sk, const void *sockaddr,
 			 int sending)
 {
+	const volatile struct inet_address *typed = sockaddr;
 	struct inet_address given;
 
-	bpf_probe_read_kernel(&given, sizeof given, sockaddr);
+	/* The verifier lets connect()'s address be read in place, as far as a sockaddr goes. */
+	if (!sending) {
+		given.family = typed->family;
+		given.port = typed->port;
+		given.v4 = typed->v4;
+	}
+	if (sending || given.family == AF_INET6)
+		bpf_probe_read_kernel(&given, sizeof given, sockaddr);
 	/* To connect(), AF_UNSPEC means to hang up; elsewhere it means the socket's own family. */
 	if (given.family == AF_UNSPEC && sending)
 		given.family = sk->__sk_common.skc_family;
@@ -186,13 +196,14 @@ INLINE int watch(struct operation *o, const struct sock *sk, int stream, int mus
 	new->uid = bpf_get_current_uid_gid();
 	new->network = network_of(sk);
 	keep_caller(s, &new->caller);
-	const struct watched *old = stream ? NULL : bpf_map_lookup_elem(&watched, &cookie);
-	int replaces = old && old->to.route == ROUTE_DIRECT;
+	const struct watched *old = stream ? NULL : find_watched(cookie);
 
-	if (!bpf_map_update_elem(&watched, &cookie, new, replaces ? 0 : ONLY_IF_ABSENT))
+	if ((old && old->to.route == ROUTE_DIRECT &&
+	     !bpf_map_update_elem(&watched, &cookie, new, ONLY_IF_PRESENT)) ||
+	    add_for_socket(&watched, &watched_counts, cookie, new))
 		return 1;
 	/* A stream keeps its first peer: a connect() that then fails must not relabel it. */
-	const struct watched *kept = bpf_map_lookup_elem(&watched, &cookie);
+	const struct watched *kept = find_watched(cookie);
 
 	return kept && (!(stream || must_ask) || leads_to(kept, &s->peer.address, s->peer.port));
 }
@@ -490,8 +501,9 @@ INLINE struct endpoint peer_endpoint(const struct sock *sk)
 }
 
 /* Has a marked tree's datagram socket watched, and its peer judged afresh. Most such sockets never
- * need that, and so are spared it when they connect. Returns whether it may go on. */
-LOCAL int watch_datagrams(const struct sock *sk)
+ * need that, and so are spared it when they connect. Returns whether it may go on; `hooked` says
+ * that its peer will be judged in any case. */
+LOCAL int watch_datagrams(const struct sock *sk, int hooked)
 {
 	struct tag *tag = current_tag();
 	struct operation o;
@@ -499,13 +511,16 @@ LOCAL int watch_datagrams(const struct sock *sk)
 	if (!tag || !admit(&o, tag))
 		return 1;
 	u64 cookie = bpf_get_socket_cookie(sk);
-	const struct watched *known = bpf_map_lookup_elem(&watched, &cookie);
+	const struct watched *known = find_watched(cookie);
 	struct endpoint e = peer_endpoint(sk);
 
-	if (known && (known->to.route == ROUTE_RESOLVER || leads_to(known, &e.address, e.port)))
+	if (known && leads_to(known, &e.address, e.port))
 		return 1;
+	/* It must stay a resolver's, since another thread's query may be on its way. */
+	if (known && known->to.route == ROUTE_RESOLVER)
+		return hooked || !e.port || !marks_print(&o);
 	if (known)
-		bpf_map_delete_elem(&watched, &cookie);
+		drop_for_socket(&watched, &watched_counts, cookie);
 	if (!e.port || !marks_print(&o) || !watches_hosts(o.agent->instance, o.t))
 		return 1;
 	if (!begin(&o, OP_CONNECT))
@@ -523,7 +538,7 @@ SEC("fentry/udp_sendpage") int optional_udp_sendpage(u64 *ctx)
 {
 	const struct sock *sk = ARG(0);
 
-	if (!watch_datagrams(sk))
+	if (!watch_datagrams(sk, 0))
 		remember(barred_print(bpf_get_socket_cookie(sk)));
 	return 0;
 }
@@ -532,15 +547,12 @@ SEC("fentry/udp_sendpage") int optional_udp_sendpage(u64 *ctx)
 INLINE int decide_open_inet(struct operation *o, const struct sock *sk, u64 print)
 {
 	u64 cookie = bpf_get_socket_cookie(sk);
-	struct watched *known = bpf_map_lookup_elem(&watched, &cookie);
+	struct watched *known = find_watched(cookie);
 	struct endpoint e = peer_endpoint(sk);
 
-	if (known && known->to.route == ROUTE_RESOLVER) {
-		if (e.port == DNS_PORT)
-			return 0;
+	if (known && known->to.route == ROUTE_RESOLVER && !leads_to(known, &e.address, e.port))
 		known = NULL; /* it has been turned to another peer */
-	}
-	int must_ask = known && known->datagram && known->wait.question;
+	int must_ask = known && known->datagram && asks_about_peer(known);
 	int accepted = !known && sk->sk_max_ack_backlog;
 
 	if (!e.port || (!must_ask && (!marks_print(o) || is_quiet(print) ||
@@ -613,7 +625,18 @@ HOOK(socket_sendmsg)
 		if (error || !sk || !is_corked(sk))
 			return hook_result(error);
 	}
-	if (socket->type == SOCK_DGRAM && socket->file && is_inet(sk) && !watch_datagrams(sk))
+	if (socket->type == SOCK_DGRAM && socket->file && is_inet(sk) && !watch_datagrams(sk, 1))
 		return -EACCES;
+	return hook_result(decide_open_socket(socket));
+}
+
+/* Before 6.5, this is the only hook that sendfile() and splice() pass on their way to a Unix
+ * socket. */
+HOOK_AS(optional_unix_stream_sendpage, file_permission, file_permission)
+{
+	const struct socket *socket = ctx[1] & MAY_WRITE ? bpf_sock_from_file(ARG(0)) : NULL;
+
+	if (!socket || socket->sk->__sk_common.skc_family != AF_UNIX)
+		return 0;
 	return hook_result(decide_open_socket(socket));
 }

@@ -398,13 +398,14 @@ class Host(Structure):
         ("scratch_count", c_uint32),
         ("preempt_mode", c_int32),
         ("daemon", c_uint32),
+        ("sees_moves", c_uint64),
     )
 
 
 class Counters(Structure):
     _fields_ = (
         ("events_lost", c_uint64),
-        ("removals", c_uint64),
+        ("directory_changes", c_uint64),
         ("answers", c_uint64),
         ("tickets", c_uint64),
         ("answerer", c_uint64),

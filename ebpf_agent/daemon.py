@@ -145,7 +145,7 @@ class Daemon:
         self._newcomers = Newcomers(
             loaded, registry, self._generations, self._enroller, self._announce
         )
-        recorder.before_decoding = self._newcomers.welcome
+        registry.catch_up = recorder.before_decoding = self._newcomers.welcome
         pleas.listeners[PleaKind.NEWCOMER] = lambda *_: self._newcomers.welcome()
         self._kubernetes = Kubernetes(loaded, pleas, registry, self._enroller, recorder, node)
         self._deadlines = Deadlines(registry, self._enroller, self.flush, self._note)
@@ -296,12 +296,10 @@ class Daemon:
         return self._generations.current.mark_names(self._registry.marks(instance))
 
     def agent_of(self, caller: Caller) -> AgentInfo | None:
-        self._newcomers.welcome()
         instance = self._registry.instance_of(caller.pidfd)
         return self.controls.info(instance, [caller.pid]) if instance else None
 
     def enrol(self, caller: Caller, request: Enrolment) -> AgentInfo:
-        self._newcomers.welcome()
         return self._policed(self._enroller.enrol(caller, request))
 
     def register(self, caller: Caller, pid: int, request: Enrolment) -> AgentInfo:

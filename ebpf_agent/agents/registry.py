@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import reduce
 from operator import or_
@@ -29,6 +29,7 @@ class Registry:
         self._sensor, self._notes = sensor, notes
         self._views: dict[int, int] = {}
         self.revision = 0  # grows with each change, so that chores can tell when there is none
+        self.catch_up: Callable[[], None] = lambda: None  # adds those that the kernel has made
         stored = sorted(notes.read("agent-*", Instance), key=lambda each: each.number)
         self.instances = {each.number: each for each in stored}
         for member in sensor.members():
@@ -113,6 +114,7 @@ class Registry:
         tag = self._sensor.tag(pidfd)
         if tag is None:
             return None
+        self.catch_up()
         if tag.instance not in self.instances or self._sensor.agent(tag.instance).doomed:
             raise Error("that process belongs to an agent that has been ended")
         return self.instances[tag.instance]

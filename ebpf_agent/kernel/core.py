@@ -29,10 +29,21 @@ from ebpf_agent.policy.model import Policy
 _LASTING_MAPS = (
     *("tags", "scripts", "callers", "askers", "agents", "workspaces", "servers"),
     *("policy", "links", "events", "recorded", "counters"),
-    *("watched", "resolvers", "hosts_files", "answers", "questions", "containers"),
+    *(
+        "watched",
+        "watched_counts",
+        "resolvers",
+        "hosts_files",
+        "answers",
+        "questions",
+        "containers",
+    ),
 )
 _PACKET_PROGRAMS = ("sent", "received")  # how their names end
 _OPTIONAL = "optional_"  # and then the kernel function that it needs
+_MOVES = f"{_OPTIONAL}__d_move"
+_SPLICES = f"{_OPTIONAL}unix_stream_sendpage"
+_FIRST = "after_rmdir", _MOVES  # they outdate the names that the others remember
 _PREEMPTED_TASKS = 96  # that may be inside a hook at once, beyond one a CPU
 
 
@@ -62,6 +73,8 @@ class CoreSensor(Sensor):
         self._agents = Slots.from_buffer(self.maps["agents"].memory(ctypes.sizeof(Slots)))
         self._members = stack.enter_context(programs.programs.pop("members").attach())
         self._reserve = programs.programs.pop("reserve")
+        self._splices = programs.programs.pop(_SPLICES, None)
+        self._links: dict[str, libbpf.Link] = {}
         self.set_clock()
 
     def own_map(self, name: str) -> libbpf.Map:
@@ -77,23 +90,35 @@ class CoreSensor(Sensor):
         """The kernel needs no help."""
 
     def attach(self) -> int:
-        links = {}
         root = self._stack.enter_context(
             libbpf.Handle(os.open(filesystems.root_cgroup(), os.O_RDONLY))
         )
-        for name, program in self._programs.programs.items():
+        for name in sorted(self._programs.programs, key=lambda name: name not in _FIRST):
             try:
-                link = program.attach(root.fd if name.endswith(_PACKET_PROGRAMS) else None)
-                links[name] = self._stack.enter_context(link)
+                self._link(name, root.fd if name.endswith(_PACKET_PROGRAMS) else None)
             except OSError as error:
                 raise Error(
                     f"the kernel would not attach {name}: {error.strerror}. "
                     "Run `ebpf-agent doctor`."
                 ) from error
         self._prove()
+        self._pin_links()
+        return len(self._links)
+
+    def _link(self, name: str, cgroup: int | None = None) -> None:
+        self._links[name] = self._stack.enter_context(self._programs.programs[name].attach(cgroup))
+
+    def _pin_links(self) -> None:
         if self._pins:
-            self._pins.replace_links(links)
-        return len(links)
+            self._pins.replace_links(self._links)
+
+    def _see_splices(self) -> None:
+        """That hook slows every read and write on the host, so it waits until a rule needs it."""
+        if self._splices and _SPLICES not in self._links:
+            self._programs.programs[_SPLICES] = self._splices
+            if self._links:
+                self._link(_SPLICES)
+                self._pin_links()
 
     def _prove(self) -> None:
         """A process whose tag names no agent may open nothing."""
@@ -116,6 +141,10 @@ class CoreSensor(Sensor):
         return sum(program.misses() for program in self._programs.programs.values())
 
     def install(self, generation: int, era: int, policy: Policy, compiled: Compiled) -> None:
+        if any(
+            rule.when_marked and rule.ops & 1 << abi.Op.UNIX_CONNECT for rule in compiled.entries
+        ):
+            self._see_splices()
         wanted = set()
         for (device, inode), names in policy.links.items():
             for index, name in enumerate(names):
@@ -159,9 +188,10 @@ def load(kind: str, facts: abi.Host, pins: Pins | None) -> Iterator[Sensor]:
     )
     with ExitStack() as stack:
         programs = stack.enter_context(libbpf.Object(kind))
+        _leave_out_absent_hooks(programs)
+        facts.sees_moves = _MOVES in programs.programs
         programs.set_constants(".rodata.host", facts)
         programs.resize("scratches", facts.scratch_count)
-        _leave_out_absent_hooks(programs)
         for name in _LASTING_MAPS:
             if pins and (existing := pins.map(name)):
                 programs.reuse(name, stack.enter_context(existing))

@@ -16,7 +16,7 @@ from ebpf_agent.policy.compiler import Compiled
 from ebpf_agent.policy.model import Policy
 
 # Raise this when a lasting map or a note changes its layout.
-FORMAT = 2
+FORMAT = 3
 
 Slots = abi.Agent * abi.MAX_AGENTS
 CANARY = 0xFFFFFFFF  # the number of no instance

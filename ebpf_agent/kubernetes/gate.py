@@ -163,9 +163,6 @@ class Gate:
         return holder
 
     def _root_of(self, pidfd: int) -> Instance | None:
-        if not self._registry.is_tagged(pidfd):
-            return None
-        self._recorder.before_decoding()  # names the instances that the kernel has just made
         try:
             instance = self._registry.instance_of(pidfd)
         except Error:  # it is being killed

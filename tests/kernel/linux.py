@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 NEW_USER, NEW_MOUNTS = 0x10000000, 0x20000
-BIND = 0x1000
+BIND, RECURSIVE, PRIVATE = 0x1000, 0x4000, 0x40000
 NUMBERS = {
     "ptrace": 101,
     "pivot_root": 155,
@@ -16,6 +16,7 @@ NUMBERS = {
     "init_module": 175,
     "unshare": 272,
     "setns": 308,
+    "renameat2": 316,
     "bpf": 321,
     "open_tree": 428,
 }
@@ -37,6 +38,16 @@ def call(name, *arguments):
 def mount(source, target, kind=None, flags=0, options=None):
     Path(target).mkdir(parents=True, exist_ok=True)
     call("mount", source, target, kind, flags, options)
+
+
+def exchange(one, other):
+    call("renameat2", -1, one, -1, other, 2)
+
+
+def own_mounts():
+    """A copy of the mounts, which later ones don't reach."""
+    call("unshare", NEW_MOUNTS)
+    call("mount", None, "/", None, RECURSIVE | PRIVATE, None)
 
 
 def enter_sandbox():

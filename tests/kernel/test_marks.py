@@ -10,6 +10,7 @@ from errno import EACCES
 import pytest
 
 from ebpf_agent.api.enrol_client import enrol
+from tests import wire
 from tests.kernel.decider import ask
 from tests.kernel.harness import Process, attempt, make, read, spawn, until
 from tests.kernel.test_sockets import connect, serve
@@ -58,6 +59,23 @@ def test_the_very_next_connect_of_any_process_in_the_tree_has_the_mark(daemon, t
     assert (event["mark"], event["target"], event["agent"]) == ("pii", str(data), "tester/sub")
 
 
+@pytest.mark.parametrize("earlier", range(4))
+def test_a_mark_does_not_undo_a_quarantine(daemon, tmp, earlier):
+    """Both outdate what the sensor remembers, and must not cancel out."""
+    data = make(tmp / "data/a.csv")
+    daemon.rules(marking(tmp))
+    with daemon.agent(lambda: (reaches(), reaches(), read(data)), reaches) as agent:
+        for _ in range(earlier):
+            daemon.call("quarantine", "tester")
+            daemon.call("release", "tester")
+        assert agent.step() == (0, 0, 0)
+        daemon.call("quarantine", "tester")
+        try:
+            assert agent.step() == EACCES
+        finally:
+            daemon.call("release", "tester")
+
+
 def test_marks_need_no_daemon(daemon, tmp):
     data = make(tmp / "data/a.csv")
     daemon.rules(
@@ -93,8 +111,7 @@ def test_sockets_that_are_already_open_send_nothing_more(daemon, tmp, kind):
 
     def leak():
         with data.open("rb") as file:
-            if kind != "unix":
-                attempt(os.sendfile, clients[1].fileno(), file.fileno(), 0, 6)
+            attempt(os.sendfile, clients[1].fileno(), file.fileno(), 0, 6)
             return attempt(os.write, clients[0].fileno(), file.read())
 
     with server, daemon.agent(open_both, leak) as agent:
@@ -167,6 +184,43 @@ def test_a_socket_that_once_led_to_a_resolver(daemon, tmp):
 
     assert daemon.run(leak) == EACCES
     assert ("connect", f"{SHUT[0]}:9", "deny", "r1") in daemon.violations()
+
+
+@pytest.mark.parametrize("shut", [True, False])
+@pytest.mark.parametrize("how", ["send", "sendfile"])
+@pytest.mark.parametrize("route", ["udp", "turned", "tcp"])
+def test_a_socket_that_leads_to_a_resolver(daemon, tmp, route, how, shut):
+    question = (wire.framed if route == "tcp" else bytes)(wire.query("secret.example.com"))
+    data, saved = make(tmp / "data/a.csv"), tmp / "question"
+    saved.write_bytes(question)
+    daemon.rules(marking(tmp), after_mark(connect={"address": SHUT[0] if shut else "127.0.0.4"}))
+
+    def leak():
+        with socket.socket(type=server.type) as client, saved.open("rb") as file:
+            if route == "turned":
+                client.connect((OPEN[0], 53))
+            client.connect(server.getsockname())
+            read(data)
+            if how == "send":
+                attempt(client.send, question)
+            else:
+                attempt(os.sendfile, client.fileno(), file.fileno(), 0, len(question))
+
+    if route == "tcp":
+        server = socket.create_server((SHUT[0], 53))
+    else:
+        server = socket.socket(type=socket.SOCK_DGRAM)
+        server.bind((SHUT[0], 53))
+    with server:
+        daemon.run(leak)
+        received = b""
+        with server.accept()[0] if route == "tcp" else server as peer, suppress(OSError):
+            peer.settimeout(1)
+            received = peer.recv(512)
+    if shut:
+        assert received == b""
+    elif (route, how) != ("turned", "sendfile"):  # Linux 6.1 can't judge that, and drops it
+        assert received == question
 
 
 def test_a_socket_that_is_older_than_the_agent_is_covered(daemon, tmp):

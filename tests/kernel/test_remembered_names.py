@@ -6,6 +6,7 @@ import stat
 import subprocess
 from contextlib import suppress
 from errno import EACCES
+from itertools import count
 
 import pytest
 
@@ -14,7 +15,8 @@ from ebpf_agent.policy.compiler import compile_policy
 from ebpf_agent.policy.loader import load
 from ebpf_agent.policy.walker import check
 from tests import globs
-from tests.kernel.harness import deny_file, make, read
+from tests.kernel import linux
+from tests.kernel.harness import Process, deny_file, make, read
 
 pytestmark = pytest.mark.hooks
 
@@ -47,6 +49,75 @@ def test_what_is_remembered_ends_with_a_rename(daemon, tmp):
         assert agent.step() == [0] * 2
         (tmp / "a").rename(tmp / "keys/a")
         assert agent.step() == [EACCES] * 2
+
+
+@pytest.mark.parametrize("name", ["open/id.pem", "keys/f"])
+def test_what_is_remembered_of_a_file_ends_when_it_moves(daemon, tmp, name):
+    plain, moved = make(tmp / "open/f"), tmp / name
+    (tmp / "keys").mkdir()
+    daemon.rules(deny_file(f"{tmp}/keys/**", "**/*.pem"))
+    with plain.open() as file:
+        again = lambda: [read(f"/proc/self/fd/{file.fileno()}") for _ in range(3)]  # noqa: E731
+        with daemon.agent(*[again] * 4) as agent:
+            for old, new, verdict in [(plain, moved, 0), (moved, plain, EACCES)] * 2:
+                assert agent.step() == [verdict] * 3
+                old.rename(new)
+
+
+def test_a_file_that_changes_places_with_a_directory(daemon, tmp):
+    make(tmp / "open/a/f")
+    plain = make(tmp / "keys/a")
+    daemon.rules(deny_file(f"{tmp}/keys/**"))
+    steps = lambda: os.chdir(tmp / "open/a"), *[lambda: (read("f"), read("f"))] * 2
+    with daemon.agent(*steps) as agent:
+        agent.step()
+        assert agent.step() == (0, 0)
+        linux.exchange(plain, tmp / "open/a")
+        assert agent.step() == (EACCES, EACCES)
+
+
+def test_a_mounted_file_that_is_moved_from_another_namespace(daemon, tmp):
+    source, point = make(tmp / "source"), make(tmp / "open/f")
+    (tmp / "keys").mkdir()
+    daemon.rules(deny_file(f"{tmp}/keys/**"))
+    with Process(linux.own_mounts, lambda: point.rename(tmp / "keys/f")) as mover:
+        mover.step()
+        subprocess.run(["mount", "--bind", source, point], check=True)
+        try:
+            with point.open() as file:
+                again = lambda: [read(f"/proc/self/fd/{file.fileno()}") for _ in range(3)]  # noqa: E731
+                with daemon.agent(again, again) as agent:
+                    assert agent.step() == [0] * 3
+                    mover.step()
+                    assert agent.step() == [EACCES] * 3
+        finally:
+            subprocess.run(["umount", "--lazy", "--quiet", point, tmp / "keys/f"], check=False)
+
+
+def test_a_file_that_moves_to_and_fro_leaves_no_wrong_memory(daemon, tmp):
+    """Of either directory, whose other files are read meanwhile."""
+    names = [make(tmp / "open/f"), tmp / "keys/f"]
+    keys, plain = ([make(tmp / f"{d}/{n}") for n in range(300)] for d in ("keys", "open"))
+    daemon.rules(deny_file(f"{tmp}/keys/**"))
+
+    def shuttle():
+        for turn in count():
+            names[turn % 2].rename(names[~turn % 2])
+            if not turn % 8:
+                (tmp / "spare").mkdir()
+                (tmp / "spare").rmdir()  # so that directories are learnt again
+
+    def visit():
+        again = f"/proc/self/fd/{file.fileno()}"
+        return {
+            (read(again), read(key), read(again), read(other))[1::2]
+            for key, other in zip(keys * 3, plain * 3, strict=True)
+        }
+
+    with names[0].open() as file, Process(shuttle) as mover:
+        mover.start_step()
+        assert daemon.run(visit) == {(EACCES, 0)}
+        assert mover.is_alive()
 
 
 def test_a_mount_that_is_moved(daemon, tmp):
