@@ -109,7 +109,7 @@ class Trie:
                 rest += other
             default = number(rest)
             row = {byte: n for byte, target in targets.items() if (n := number(target)) != default}
-            states.append(State(row, default, nodes))
+            states.append(State(row, default, subset if len(nodes) == len(subset) else nodes))
             steps += len(nodes) * (len(targets) + 1)
             if len(subsets) > MAX_STATES or steps > MAX_STEPS:
                 raise TooComplexError(self._blame(subsets))

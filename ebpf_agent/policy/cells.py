@@ -1,6 +1,7 @@
 """The array of cells that holds automata and lists, laid out as bpf/abi.h describes."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ebpf_agent.abi import MAX_CELLS, Cell
@@ -32,13 +33,13 @@ class Cells:
         # Lists come first and stay clear of the rows, where an item could pass for a column.
         emits = self._emit_lists(trie, states)
         pendings = self._pending_lists(trie, states) if pending else {}
-        rows = [{**state.moves, _OTHER: state.other} for state in states]
-        lists: list[dict[int, int]] = [{} for _ in states]
+        lists: defaultdict[int, dict[int, int]] = defaultdict(dict)
         for column, indices in (_EMIT, emits), (_PENDING, pendings):
             for number, index in indices.items():
-                lists[number - 1][column] = index
+                lists[number][column] = index
 
-        places = list(_pack(len(self.array), zip(rows, lists, strict=True)))
+        columns = ((*s.moves, _OTHER, *lists.get(n, ())) for n, s in enumerate(states, 1))
+        places = array("I", _pack(len(self.array), columns))
         end = places[-1] + _WIDTH
         if end > MAX_CELLS:
             raise TooComplexError(trie.sizes())
@@ -47,11 +48,13 @@ class Cells:
             values[number] |= _EMITS
         cells = self.array
         cells.extend(array("I", [0]) * (end - len(cells)))
-        for place, row, own_lists in zip(places, rows, lists, strict=True):
-            for column, target in row.items():
+        for place, state in zip(places, states, strict=True):
+            cells[place + _OTHER] = values[state.other] | _OTHER + 1
+            for column, target in state.moves.items():
                 cells[place + column] = values[target] | column + 1
+        for number, own_lists in lists.items():
             for column, index in own_lists.items():
-                cells[place + column] = index << _SHIFT | column + 1
+                cells[places[number - 1] + column] = index << _SHIFT | column + 1
         return places[0]
 
     def _emit_lists(self, trie: Trie, states: Sequence[State]) -> dict[int, int]:
@@ -101,12 +104,12 @@ class Cells:
         return state, emitted
 
 
-def _pack(place: int, rows: Iterable[tuple[Iterable[int], Iterable[int]]]) -> Iterator[int]:
+def _pack(place: int, rows: Iterable[Iterable[int]]) -> Iterator[int]:
     """Give each row the first place after its predecessor's at which its columns are free."""
     taken = 0  # a bit for each cell from `place` on
-    for moves, lists in rows:
+    for columns in rows:
         blocked = mask = 0
-        for column in (*moves, *lists):
+        for column in columns:
             blocked |= taken >> column
             mask |= 1 << column
         gap = (blocked ^ (blocked + 1)).bit_length() - 1
