@@ -242,7 +242,6 @@ struct sock {
 	struct sock_common __sk_common;
 	struct sk_buff_head sk_write_queue;
 	u32 sk_max_ack_backlog;
-	u16 sk_type;
 	u16 sk_protocol;
 	struct socket *sk_socket;
 };

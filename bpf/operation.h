@@ -17,8 +17,10 @@ INLINE int take_tables(struct operation *o)
 	o->marks = o->observed_marks = 0;
 	if (!o->t)
 		return 0;
-	const struct agent *root =
-		o->t->features & FEATURE_MARKS ? agent_at(o->agent->lineage[0]) : NULL;
+	if (!(o->t->features & FEATURE_MARKS))
+		return 1;
+	u32 first = o->agent->lineage[0];
+	const struct agent *root = first == o->agent->instance ? o->agent : agent_at(first);
 
 	if (root) {
 		o->marks = root->marks;

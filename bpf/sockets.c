@@ -218,10 +218,9 @@ INLINE void take_endpoint(struct scratch *s, const struct endpoint *e)
 }
 
 INLINE int decide_endpoint(struct tag *tag, enum op op, const struct sock *sk,
-			   const struct endpoint *e, int sending)
+			   const struct endpoint *e, int stream, int sending)
 {
 	const struct counters *count = slot_of(&counters, 0);
-	int stream = sk->sk_type == SOCK_STREAM;
 	struct operation o;
 
 	if (!count || !admit(&o, tag))
@@ -265,7 +264,7 @@ INLINE int decide_endpoint(struct tag *tag, enum op op, const struct sock *sk,
 	return hook_result(finish(&o, print));
 }
 
-LOCAL int decide_peer(const struct socket *socket, const void *sockaddr, int sending)
+LOCAL int decide_peer(const struct socket *socket, const void *sockaddr, int stream, int sending)
 {
 	struct tag *tag = current_tag();
 	const struct sock *sk = socket->sk;
@@ -275,16 +274,17 @@ LOCAL int decide_peer(const struct socket *socket, const void *sockaddr, int sen
 	if (!tag || !socket->file || !is_inet(sk) || !read_endpoint(&peer, sk, sockaddr, sending))
 		return 0;
 	specify(&peer, sk);
-	return decide_endpoint(tag, OP_CONNECT, sk, &peer, sending);
+	return decide_endpoint(tag, OP_CONNECT, sk, &peer, stream, sending);
 }
 
 HOOK(socket_connect)
 {
 	const struct socket *socket = ARG(0);
+	int stream = socket->type == SOCK_STREAM;
 
-	if (socket->type == SOCK_STREAM)
+	if (stream)
 		notice_connect(socket, address_of(ARG(1)), ctx[2]);
-	return hook_result(decide_peer(socket, ARG(1), 0));
+	return hook_result(decide_peer(socket, ARG(1), stream, 0));
 }
 
 /* A source route sends a packet first to an address that no hook is shown. */
@@ -449,7 +449,7 @@ HOOK(socket_listen)
 		return 0;
 	struct endpoint own = own_endpoint(sk);
 
-	return decide_endpoint(tag, OP_LISTEN, sk, &own, 0);
+	return decide_endpoint(tag, OP_LISTEN, sk, &own, socket->type == SOCK_STREAM, 0);
 }
 
 /* A datagram socket listens by choosing its port. */
@@ -463,7 +463,7 @@ HOOK(socket_bind)
 	if (!tag || socket->type != SOCK_DGRAM || !is_inet(sk) ||
 	    !read_endpoint(&own, sk, ARG(1), 1) || !own.port)
 		return 0;
-	return decide_endpoint(tag, OP_LISTEN, sk, &own, 0);
+	return decide_endpoint(tag, OP_LISTEN, sk, &own, 0, 0);
 }
 
 /* Whether a datagram is under way, to which a send adds whatever address it gives. */
@@ -617,15 +617,15 @@ HOOK(socket_sendmsg)
 	    refuse_route())
 		return -EACCES;
 	const struct sock *sk = socket->sk;
+	int type = socket->type;
 
-	if (message->msg_namelen &&
-	    (socket->type != SOCK_STREAM || message->msg_flags & MSG_FASTOPEN)) {
-		int error = decide_peer(socket, message->msg_name, 1);
+	if (message->msg_namelen && (type != SOCK_STREAM || message->msg_flags & MSG_FASTOPEN)) {
+		int error = decide_peer(socket, message->msg_name, type == SOCK_STREAM, 1);
 
 		if (error || !sk || !is_corked(sk))
 			return hook_result(error);
 	}
-	if (socket->type == SOCK_DGRAM && socket->file && is_inet(sk) && !watch_datagrams(sk, 1))
+	if (type == SOCK_DGRAM && socket->file && is_inet(sk) && !watch_datagrams(sk, 1))
 		return -EACCES;
 	return hook_result(decide_open_socket(socket));
 }
