@@ -329,15 +329,14 @@ INLINE int is_still_allowed(struct watched *socket, u64 cookie)
 	struct segment_head head = {};
 	struct operation o;
 
-	if (!take_owner(&o, socket) ||
-	    (!asks_about_peer(socket) && socket->marks == marks_print(&o)))
+	if (!take_owner(&o, socket) || (!socket->wait.question && socket->marks == marks_print(&o)))
 		return 1;
 	if (!begin_packet(&o, socket, cookie, &head))
 		return 0;
 	struct scratch *s = o.s;
 
 	know_caller(s, o.t, socket);
-	s->only_marked = !asks_about_peer(socket) || socket->waits_for_marks;
+	s->only_marked = !socket->wait.question || socket->waits_for_marks;
 	bpf_probe_read_kernel(&s->peer, sizeof s->peer, &socket->to);
 	judge_name(s, o.t, 0);
 	int allowed = finish_packet(s, o.t, socket) == GO;

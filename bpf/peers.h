@@ -99,12 +99,6 @@ GLOBAL int match_peer(struct scratch *s, const struct tables *t, int may_be_prox
 	return proxy;
 }
 
-/* The question of a resolver's socket is about a name that it looks up. */
-INLINE int asks_about_peer(const struct watched *socket)
-{
-	return socket->wait.question && socket->to.route != ROUTE_RESOLVER;
-}
-
 /* Is remembered of a socket that should be watched and can't be, so that it sends nothing. */
 INLINE u64 barred_print(u64 cookie)
 {

@@ -550,9 +550,12 @@ INLINE int decide_open_inet(struct operation *o, const struct sock *sk, u64 prin
 	struct watched *known = find_watched(cookie);
 	struct endpoint e = peer_endpoint(sk);
 
-	if (known && known->to.route == ROUTE_RESOLVER && !leads_to(known, &e.address, e.port))
-		known = NULL; /* it has been turned to another peer */
-	int must_ask = known && known->datagram && asks_about_peer(known);
+	/* It has been turned to another peer, of which nothing is known. */
+	if (known && known->to.route == ROUTE_RESOLVER && !leads_to(known, &e.address, e.port)) {
+		known = NULL;
+		print = 0;
+	}
+	int must_ask = known && known->datagram && known->wait.question;
 	int accepted = !known && sk->sk_max_ack_backlog;
 
 	if (!e.port || (!must_ask && (!marks_print(o) || is_quiet(print) ||

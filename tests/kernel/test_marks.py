@@ -188,7 +188,7 @@ def test_a_socket_that_once_led_to_a_resolver(daemon, tmp):
 
 @pytest.mark.parametrize("shut", [True, False])
 @pytest.mark.parametrize("how", ["send", "sendfile"])
-@pytest.mark.parametrize("route", ["udp", "turned", "tcp"])
+@pytest.mark.parametrize("route", ["udp", "turned", "corked", "tcp"])
 def test_a_socket_that_leads_to_a_resolver(daemon, tmp, route, how, shut):
     question = (wire.framed if route == "tcp" else bytes)(wire.query("secret.example.com"))
     data, saved = make(tmp / "data/a.csv"), tmp / "question"
@@ -199,8 +199,12 @@ def test_a_socket_that_leads_to_a_resolver(daemon, tmp, route, how, shut):
         with socket.socket(type=server.type) as client, saved.open("rb") as file:
             if route == "turned":
                 client.connect((OPEN[0], 53))
+            if route == "corked":
+                client.sendto(question, socket.MSG_MORE, (OPEN[0], 53))
             client.connect(server.getsockname())
             read(data)
+            if route == "corked":
+                client.send(b"")
             if how == "send":
                 attempt(client.send, question)
             else:
@@ -219,7 +223,7 @@ def test_a_socket_that_leads_to_a_resolver(daemon, tmp, route, how, shut):
             received = peer.recv(512)
     if shut:
         assert received == b""
-    elif (route, how) != ("turned", "sendfile"):  # Linux 6.1 can't judge that, and drops it
+    elif how == "send" or route in ("udp", "tcp"):  # Linux 6.1 can't judge the rest, and drops it
         assert received == question
 
 
