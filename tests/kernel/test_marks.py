@@ -188,7 +188,7 @@ def test_a_socket_that_once_led_to_a_resolver(daemon, tmp):
 
 @pytest.mark.parametrize("shut", [True, False])
 @pytest.mark.parametrize("how", ["send", "sendfile"])
-@pytest.mark.parametrize("route", ["udp", "turned", "corked", "tcp"])
+@pytest.mark.parametrize("route", ["udp", "turned", "tcp"])
 def test_a_socket_that_leads_to_a_resolver(daemon, tmp, route, how, shut):
     question = (wire.framed if route == "tcp" else bytes)(wire.query("secret.example.com"))
     data, saved = make(tmp / "data/a.csv"), tmp / "question"
@@ -199,12 +199,8 @@ def test_a_socket_that_leads_to_a_resolver(daemon, tmp, route, how, shut):
         with socket.socket(type=server.type) as client, saved.open("rb") as file:
             if route == "turned":
                 client.connect((OPEN[0], 53))
-            if route == "corked":
-                client.sendto(question, socket.MSG_MORE, (OPEN[0], 53))
             client.connect(server.getsockname())
             read(data)
-            if route == "corked":
-                client.send(b"")
             if how == "send":
                 attempt(client.send, question)
             else:
@@ -223,8 +219,21 @@ def test_a_socket_that_leads_to_a_resolver(daemon, tmp, route, how, shut):
             received = peer.recv(512)
     if shut:
         assert received == b""
-    elif how == "send" or route in ("udp", "tcp"):  # Linux 6.1 can't judge the rest, and drops it
+    elif (route, how) != ("turned", "sendfile"):  # Linux 6.1 can't judge that, and drops it
         assert received == question
+
+
+def test_a_query_that_was_begun_for_one_resolver_does_not_vouch_for_the_next(daemon, tmp):
+    data, question = make(tmp / "data/a.csv"), wire.query("secret.example.com")
+    daemon.rules(marking(tmp), after_mark(connect={"address": "::1"}))
+
+    def leak():
+        with socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as client:
+            client.sendto(question, socket.MSG_MORE, (f"::ffff:{OPEN[0]}", 53))
+            client.connect(("::1", 53))
+            return read(data), attempt(client.send, b""), attempt(client.send, question)
+
+    assert daemon.run(leak) == (0, 0, EACCES)
 
 
 def test_a_socket_that_is_older_than_the_agent_is_covered(daemon, tmp):
