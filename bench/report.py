@@ -130,4 +130,4 @@ def _number(value: float | None) -> str:
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     for label, *cells in rows:
-        yield "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        yield "  ".join([label.ljust(first), *map(str.rjust, cells, widths, strict=True)]).rstrip()

@@ -1,23 +1,24 @@
 # From the checkout's root: docker build -f deploy/Dockerfile -t ebpf-agent .
-# BASE is any image of Debian 12 or later, or Ubuntu 24.04 or later.
-ARG BASE=debian:bookworm-slim
+# BASE is any image of Debian or Ubuntu whose python3 is 3.15 or later, with pip.
+ARG BASE=python:3.15-slim
 
 FROM ${BASE} AS runtime
+# The base may lack bytecode, which a pod with a read-only root would compile for every command.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates libbpf1 python3 \
-    && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
+        ca-certificates libbpf1 \
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/* \
+    && python3 -m compileall -q -x '/(test|site-packages)/' \
+        "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 
 FROM runtime AS build
-RUN apt-get update \
-    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3-pip python3-venv
 # For a private package index.
 ARG PIP_INDEX_URL
 ARG PIP_CERT
 COPY . /source
 RUN --mount=type=cache,target=/root/.cache/pip \
     python3 -m venv --without-pip /opt/ebpf-agent \
-    && pip --python /opt/ebpf-agent/bin/python install /source
+    && python3 -m pip --python /opt/ebpf-agent/bin/python install /source
 
 FROM runtime
 COPY --from=build /opt/ebpf-agent /opt/ebpf-agent

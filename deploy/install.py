@@ -12,10 +12,10 @@ import signal
 import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+PYTHON = Path(sys.executable).resolve()  # a link on the way to it might be any user's
 SERVICE = "ebpf-agent.service"
 HOME = Path("/opt/ebpf-agent")
 NEXT, PREVIOUS = HOME.with_suffix(".next"), HOME.with_suffix(".previous")
@@ -83,14 +83,13 @@ def uninstall() -> None:
 
 
 def check_python() -> None:
-    if sys.version_info < (3, 11):  # noqa: UP036
-        raise InstallError("this needs Python 3.11 or later; run it with that interpreter")
-    python = Path(sys.executable).resolve()
-    for path in python, *python.parents:
+    if sys.version_info < (3, 15):
+        raise InstallError("this needs Python 3.15 or later; run it with that interpreter")
+    for path in PYTHON, *PYTHON.parents:
         if path.stat().st_uid or path.stat().st_mode & 0o002:
             raise InstallError(
-                f"root would run {python}, and another user can change {path}; "
-                "run this with the system's Python"
+                f"root would run {PYTHON}, and another user can change {path}; "
+                "run this with a Python that only root can change"
             )
 
 
@@ -110,7 +109,7 @@ def add_system_packages() -> None:
 def build(wheels: Path | None) -> None:
     """Makes a venv at NEXT."""
     remove(NEXT)
-    venv.create(NEXT, symlinks=True)
+    run(PYTHON, "-m", "venv", "--without-pip", NEXT)
     pip = [sys.executable, "-m", "pip", "--python", f"{NEXT}/bin/python", "install", "--quiet"]
     if wheels:
         ours = list(wheels.resolve().glob("ebpf_agent-*.whl"))

@@ -29,8 +29,8 @@ def build() -> None:
 
 def _install(venv: Path, *requirements: str) -> None:
     say(f"Installing Python packages into {venv.relative_to(ROOT)}")
-    if not (venv / "bin/pip").exists():
-        run(sys.executable, "-m", "venv", venv)
+    if not (venv / f"bin/pip3.{sys.version_info.minor}").exists():
+        run(sys.executable, "-m", "venv", "--clear", venv)
     run(venv / "bin/python", "-m", "pip", "install", *requirements)
 
 

@@ -171,7 +171,7 @@ def _relay(stack: ExitStack, descriptor: int) -> int:
     return stack.enter_context(theirs).fileno()
 
 
-def _wait(qemu: "subprocess.Popen[bytes]", report: Path, timeout: float | None) -> int:
+def _wait(qemu: subprocess.Popen[bytes], report: Path, timeout: float | None) -> int:
     start = time.monotonic()
     while qemu.poll() is None:
         time.sleep(0.05)

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ebpf_agent import pidfds
 from ebpf_agent.agents import processes
 
-_SYS_PIDFD_GETFD = 438  # on every architecture
 _SO_COOKIE = 57
 _UNSPECIFIED = bytes(16)  # a struct sockaddr of AF_UNSPEC, which Python can't spell
 
-_libc = ctypes.CDLL(None, use_errno=True)
+_libc = ctypes.CDLL(None)
 
 
 def open_sockets(pid: int) -> Iterator[socket.socket]:
@@ -58,13 +58,11 @@ def _duplicate(pidfd: int, entry: Path) -> socket.socket | None:
     try:
         if not processes.link(entry).startswith("socket:"):
             return None
-    except FileNotFoundError:
-        return None
-    descriptor = _libc.syscall(_SYS_PIDFD_GETFD, pidfd, int(entry.name), 0)
-    if descriptor < 0:
-        if (code := ctypes.get_errno()) == errno.EBADF:
+        descriptor = pidfds.duplicate(pidfd, int(entry.name))
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.EBADF):
             return None
-        raise OSError(code, os.strerror(code))
+        raise
     try:
         kind = ctypes.c_int()
         size = ctypes.c_uint(ctypes.sizeof(kind))

@@ -12,14 +12,16 @@ from pathlib import Path
 
 import psutil
 
+from ebpf_agent import pidfds
+
 
 @contextmanager
 def held(pid: int) -> Iterator[int]:
     """A pidfd, or ProcessLookupError."""
     try:
-        pidfd = os.pidfd_open(pid)
-    except (OSError, OverflowError) as error:
-        if isinstance(error, OSError) and error.errno not in (errno.EINVAL, errno.ENOENT):
+        pidfd = pidfds.open(pid)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOENT):
             raise
         raise ProcessLookupError from None  # a thread's id, or no id at all
     try:
@@ -43,7 +45,7 @@ def status(pid: int) -> list[bytes]:
             return os.read(descriptor, 4096).rpartition(b")")[2].split()
         finally:
             os.close(descriptor)
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return []
 
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import reduce
 from operator import or_
 
-from ebpf_agent import abi
+from ebpf_agent import abi, pidfds
 from ebpf_agent.agents import processes
 from ebpf_agent.agents.instance import Instance
 from ebpf_agent.errors import Error, NotFoundError
@@ -191,7 +191,7 @@ class Registry:
         """Returns whether that very process was still there to be killed."""
         with suppress(ProcessLookupError), processes.held(pid) as pidfd:
             if self.is_same(pidfd, birth) and not processes.has_exited(pidfd):
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                pidfds.send_signal(pidfd, signal.SIGKILL)
                 return True
         return False
 

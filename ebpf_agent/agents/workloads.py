@@ -32,7 +32,7 @@ class Workload(NamedTuple):
             program = link(directory / "exe").removesuffix(" (deleted)")
             uid = int((directory / "status").read_bytes().partition(b"\nUid:")[2].split()[0])
             return cls(program, uid, cgroups.path_of(directory), _script(directory))
-        except (FileNotFoundError, PermissionError):
+        except FileNotFoundError, PermissionError:
             raise ProcessLookupError from None
 
     @property

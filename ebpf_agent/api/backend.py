@@ -4,14 +4,12 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from ebpf_agent.errors import InputError
-
-if TYPE_CHECKING:  # Clients share these types, and have no use for SQLite.
-    from ebpf_agent.audit.store import Store
-    from ebpf_agent.policy.compiler import Compiled
-    from ebpf_agent.policy.model import Policy
+lazy from ebpf_agent.audit.store import Store
+lazy from ebpf_agent.policy.compiler import Compiled
+lazy from ebpf_agent.policy.model import Policy
 
 
 @dataclass(frozen=True)
@@ -116,7 +114,7 @@ class Backend(Protocol):
     """Called on the event loop's thread. Methods refuse by raising an `errors.Error`."""
 
     @property
-    def store(self) -> "Store":
+    def store(self) -> Store:
         """The audit log."""
 
     @property
@@ -144,7 +142,7 @@ class Backend(Protocol):
 
     async def reload(self) -> Status: ...
 
-    async def policy_as_filed(self) -> "tuple[Policy, Compiled] | None":
+    async def policy_as_filed(self) -> tuple[Policy, Compiled] | None:
         """The policy in force, unless its file now says something else."""
 
     def flush(self) -> None:

@@ -60,5 +60,5 @@ def _ask(patience: float | None, /, **request: object) -> Iterator[Reply]:
             raise UnavailableError(
                 f"the daemon did not answer within {PATIENCE} s; see its log"
             ) from None
-        except (OSError, ValueError):
+        except OSError, ValueError:
             raise UnavailableError(HUNG_UP) from None

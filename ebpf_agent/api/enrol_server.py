@@ -68,7 +68,7 @@ async def _reply(
                 reply = {"done": {}}
     except Error as error:
         reply = _refusal(error)
-    except (ConnectionError, TimeoutError):
+    except ConnectionError, TimeoutError:
         return
     except Exception:
         log.exception("answering process %d failed", caller.pid)

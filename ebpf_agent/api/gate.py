@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import grpc
 
@@ -15,7 +15,7 @@ from ebpf_agent.api.relay import Relay
 from ebpf_agent.api.wire import valid_unicode
 from ebpf_agent.errors import Error, ForbiddenError
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+type Context = grpc.aio.ServicerContext[Any, Any]
 
 _MAX_DETAILS = 2400  # bytes; clients accept 8 KiB of trailers, and escaping can triple the size
 

@@ -7,6 +7,7 @@ import struct
 import time
 from pathlib import Path
 
+from ebpf_agent import pidfds
 from ebpf_agent.agents import processes
 from ebpf_agent.api.backend import Caller
 
@@ -40,7 +41,7 @@ def has_exited(caller: Caller) -> bool:
 
 def _open_pidfd(pid: int, uid: int, accepted: float) -> int:
     """Goes by number, so it must not be taken in by a process that has the number second hand."""
-    pidfd = os.pidfd_open(pid)
+    pidfd = pidfds.open(pid)
     try:
         if not (fields := processes.status(pid)):
             raise ProcessLookupError("the peer has exited")

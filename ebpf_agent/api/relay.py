@@ -48,7 +48,7 @@ class Relay:
                 async with asyncio.TaskGroup() as copies:
                     copies.create_task(_copy(connection, inner))
                     copies.create_task(_copy(inner, connection))
-            except* (EOFError, OSError):
+            except* EOFError, OSError:
                 pass  # HTTP/2 has no use for a half-open connection.
             finally:
                 del self._callers[peer]

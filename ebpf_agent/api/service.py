@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import asdict
-from typing import TypeAlias
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc  # type: ignore[import-untyped]
+from grpc_health.v1.health_pb2 import HealthCheckResponse  # type: ignore[import-untyped]
 
 from ebpf_agent.api import feed
 from ebpf_agent.api.backend import Backend, Caller, Enrolment
@@ -15,8 +15,6 @@ from ebpf_agent.audit.store import Filter
 from ebpf_agent.errors import ForbiddenError, InputError, NotFoundError
 from ebpf_agent.proto import api_pb2 as pb
 from ebpf_agent.proto import api_pb2_grpc
-
-_Health: TypeAlias = health_pb2.HealthCheckResponse
 
 
 class DaemonService(api_pb2_grpc.DaemonServicer):
@@ -97,7 +95,9 @@ class HealthService(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
         self._backend = backend
         self._gate = gate
 
-    async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> _Health:
+    async def Check(
+        self, request: health_pb2.HealthCheckRequest, context: Context
+    ) -> HealthCheckResponse:
         async with self._gate.admit(context):
             if request.service not in self._NAMES:
                 raise NotFoundError(f"there is no service {request.service!r}")
@@ -105,7 +105,7 @@ class HealthService(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
 
     async def Watch(
         self, request: health_pb2.HealthCheckRequest, context: Context
-    ) -> AsyncIterator[_Health]:
+    ) -> AsyncIterator[HealthCheckResponse]:
         async with self._gate.admit(context):
             told = None
             while True:
@@ -114,11 +114,13 @@ class HealthService(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
                 await asyncio.sleep(1)
                 self._gate.check(context)
 
-    def _health(self, service: str) -> _Health:
+    def _health(self, service: str) -> HealthCheckResponse:
         if service not in self._NAMES:
-            return _Health(status=_Health.SERVICE_UNKNOWN)
+            return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
         enforcing = self._backend.status().enforcing
-        return _Health(status=_Health.SERVING if enforcing else _Health.NOT_SERVING)
+        return HealthCheckResponse(
+            status=HealthCheckResponse.SERVING if enforcing else HealthCheckResponse.NOT_SERVING
+        )
 
 
 def _require_root(caller: Caller, deed: str) -> None:

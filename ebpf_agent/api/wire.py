@@ -2,11 +2,9 @@
 
 import os
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
-
-M = TypeVar("M", bound=Message)
 
 
 class _Layout(NamedTuple):
@@ -28,7 +26,7 @@ def _layout(descriptor: Any) -> _Layout:
     )
 
 
-def pack(kind: type[M], **values: Any) -> M:
+def pack[M: Message](kind: type[M], **values: Any) -> M:
     """A message of these values. None leaves a field unset, and names become bytes where due."""
     of_bytes, fields = _layout(kind.DESCRIPTOR).of_bytes, dict[str, object]()
     for name, value in values.items():

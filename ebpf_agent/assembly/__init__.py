@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ebpf_agent.agents.controls import Controls
 from ebpf_agent.agents.enrolment import Enroller
@@ -12,9 +11,9 @@ from ebpf_agent.audit.recorder import Recorder
 from ebpf_agent.audit.store import Store
 from ebpf_agent.deciders.question import Answer, DeciderError, Question
 from ebpf_agent.policy.decider_schema import Decider
-
-if TYPE_CHECKING:
-    from ebpf_agent.assembly.gateways import Gateways
+lazy from ebpf_agent.assembly.gateway import Host
+lazy from ebpf_agent.assembly.gateways import Gateways
+lazy from ebpf_agent.assembly.orders import Orders
 
 
 class Assembly:
@@ -57,12 +56,7 @@ class Assembly:
         assert self._gateways
         await self._gateways.run()
 
-    def _make_gateways(self) -> "Gateways":
-        # Most daemons never need these, nor the libraries behind them.
-        from ebpf_agent.assembly.gateway import Host
-        from ebpf_agent.assembly.gateways import Gateways
-        from ebpf_agent.assembly.orders import Orders
-
+    def _make_gateways(self) -> Gateways:
         registry, recorder, store = self._registry, self._recorder, self._store
         suspensions = self._directory / "suspended.json"
         orders = Orders(registry, self._controls, store, recorder.note, suspensions)

@@ -48,7 +48,7 @@ class Callers:
                     pidfd = stack.enter_context(processes.held(pid))
                     # Asked again with the pidfd open, in case the pid was recycled.
                     holds, uids = _holds(pid, caller.inode), psutil.Process(pid).uids()
-                except (ProcessLookupError, psutil.NoSuchProcess):
+                except ProcessLookupError, psutil.NoSuchProcess:
                     holds = False
                 if not holds or caller.uid not in uids:
                     raise Error("its socket has changed hands")

@@ -32,7 +32,7 @@ def proven(request: pb.RegisterRequest) -> Registration:
         key = bytes.fromhex(request.public_key)
         verifier = Ed25519PublicKey.from_public_bytes(key)
         verifier.verify(request.possession_proof, request.registration_nonce)
-    except (ValueError, InvalidSignature):
+    except ValueError, InvalidSignature:
         raise Error("its key did not sign the challenge") from None
     if agent.agent_id != did_of(key):
         raise Error("its DID belongs to another key")

@@ -3,22 +3,19 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError, Message
 
 from ebpf_agent.proto import assembly_pb2 as pb
 
-Request = TypeVar("Request", bound=Message)
-Reply = TypeVar("Reply", bound=Message)
-
 TOKEN_HEADER = "x-aa-credential-token"
 FAULTS = grpc.aio.AioRpcError, DecodeError  # all that a gateway can make a call raise
 
 
 @dataclass(frozen=True)
-class Method(Generic[Request, Reply]):
+class Method[Request: Message, Reply: Message]:
     path: str
     request: type[Request]
     reply: type[Reply]

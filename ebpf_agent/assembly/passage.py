@@ -58,8 +58,8 @@ async def pass_on(path: str, context: Context, channel: grpc.aio.Channel, tap: O
 
 
 async def _send(
-    call: "grpc.aio.StreamStreamCall[bytes, bytes]",
-    begun: list["asyncio.Task[bytes | None]"],
+    call: grpc.aio.StreamStreamCall[bytes, bytes],
+    begun: list[asyncio.Task[bytes | None]],
     read: Callable[[], Awaitable[bytes | None]],
 ) -> None:
     with suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
@@ -68,13 +68,11 @@ async def _send(
         await call.done_writing()
 
 
-def _unary(
-    channel: grpc.aio.Channel, path: str
-) -> "grpc.aio.UnaryStreamMultiCallable[bytes, bytes]":
+def _unary(channel: grpc.aio.Channel, path: str) -> grpc.aio.UnaryStreamMultiCallable[bytes, bytes]:
     return channel.unary_stream(path)
 
 
 def _stream(
     channel: grpc.aio.Channel, path: str
-) -> "grpc.aio.StreamStreamMultiCallable[bytes, bytes]":
+) -> grpc.aio.StreamStreamMultiCallable[bytes, bytes]:
     return channel.stream_stream(path)

@@ -52,7 +52,7 @@ class Relay(grpc.GenericRpcHandler):
             finally:
                 del self._channels[id(caller)]
 
-    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
+    def service(self, details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler[Any, Any]:
         """On the wire, every kind of call is a stream each way."""
         return grpc.stream_stream_rpc_method_handler(partial(self._pass_on, details.method))
 

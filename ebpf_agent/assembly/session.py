@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from ebpf_agent.assembly import methods
-from ebpf_agent.assembly.methods import FAULTS, Method, Reply, Request
+from ebpf_agent.assembly.methods import FAULTS, Method
 from ebpf_agent.assembly.route import Route
 from ebpf_agent.deciders.question import DeciderError
 from ebpf_agent.errors import Error
@@ -48,7 +49,9 @@ class Session:
     def credential(self) -> pb.Credential:
         return pb.Credential(agent_id=self.id, credential_token=self.token)
 
-    async def call(self, method: Method[Request, Reply], request: Request, **options: Any) -> Reply:
+    async def call[Request: Message, Reply: Message](
+        self, method: Method[Request, Reply], request: Request, **options: Any
+    ) -> Reply:
         options = {"timeout": PATIENCE, "metadata": self._route.metadata(self.token)} | options
         try:
             return await method.call(self._channel, request, **options)

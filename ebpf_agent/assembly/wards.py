@@ -36,7 +36,7 @@ class _Key(NamedTuple):
     agent_id: str
 
     @classmethod
-    def of(cls, id: pb.AgentId) -> "_Key":
+    def of(cls, id: pb.AgentId) -> _Key:
         return cls(id.org_id, id.team_id, id.agent_id)
 
 
@@ -77,7 +77,7 @@ class Wards:
             return ward.giving_way()
         return nullcontext()
 
-    def _ward(self, id: pb.AgentId) -> "_Ward | None":
+    def _ward(self, id: pb.AgentId) -> _Ward | None:
         return self._wards[key][0] if (key := _Key.of(id)) in self._wards else None
 
     def _follow_registry(self) -> None:

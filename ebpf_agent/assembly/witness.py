@@ -32,7 +32,7 @@ class Witness:
         self._registry, self._enroller, self._note = registry, enroller, note
 
     @contextmanager
-    def tap(self, path: str, caller: Caller) -> Iterator["Tap"]:
+    def tap(self, path: str, caller: Caller) -> Iterator[Tap]:
         with ExitStack() as stack:
             yield Tap(self, _WATCHED.get(path), caller, stack)
 

@@ -179,5 +179,5 @@ def read_facts(line: bytes) -> Facts | None:
             return _decode(line)
         except msgspec.DecodeError:  # as for a lone surrogate
             return msgspec.convert(json.loads(line), Facts)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import repeat
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -17,9 +16,7 @@ from ebpf_agent.agents.instance import Instance
 from ebpf_agent.audit.event import Event
 from ebpf_agent.policy.addresses import endpoint
 from ebpf_agent.policy.model import RuleInfo
-
-if TYPE_CHECKING:
-    from ebpf_agent.kernel.generations import Generation
+lazy from ebpf_agent.kernel.generations import Generation
 
 HEADER = struct.Struct("=2Q6I4H2BH4x")  # abi.Event, which ctypes reads several times slower
 _unpack, _ARGS_AT = HEADER.unpack_from, HEADER.size
@@ -67,7 +64,7 @@ class _Verdict(msgspec.Struct):
 
 class Decoder:
     def __init__(
-        self, node: str, instances: Mapping[int, Instance], generations: Mapping[int, "Generation"]
+        self, node: str, instances: Mapping[int, Instance], generations: Mapping[int, Generation]
     ) -> None:
         self._node, self._instances, self._generations = node, instances, generations
         self._verdict = lru_cache(maxsize=4096)(self._explain)

@@ -7,7 +7,7 @@ from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cache
-from itertools import islice
+from itertools import batched, islice
 from pathlib import Path
 
 from ebpf_agent.audit import index, query, schema, tree
@@ -73,8 +73,7 @@ class Store:
             if migrating:
                 positions = old.execute("SELECT * FROM positions")
                 db.executemany("INSERT INTO positions VALUES (?, ?)", positions)
-                lines = schema.lines_of_format_1(old)
-                while batch := list(islice(lines, 1000)):
+                for batch in batched(schema.lines_of_format_1(old), 1000, strict=False):
                     self._tree = self._insert(batch, tree.leaves(batch))
                     self._index(*index.read_back(batch))
                     self._store_finished()

@@ -24,7 +24,7 @@ class Tree(NamedTuple):
     size: int = 0
     peaks: bytes = b""  # the hashes of the nodes that have no parent yet, oldest first
 
-    def extended(self, hashes: bytes) -> "Tree":
+    def extended(self, hashes: bytes) -> Tree:
         """With these joined hashes added."""
         older, newer, size, row = self.peaks, b"", self.size, hashes
         while row:

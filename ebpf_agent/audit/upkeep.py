@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from ebpf_agent.api.backend import Status
 from ebpf_agent.audit import retention
@@ -14,9 +13,9 @@ from ebpf_agent.audit.recorder import Recorder
 from ebpf_agent.audit.settings import Settings
 from ebpf_agent.audit.store import Store
 from ebpf_agent.errors import Error
-
-if TYPE_CHECKING:
-    from ebpf_agent.audit.metrics import Metrics
+lazy from ebpf_agent.audit import metrics
+lazy from ebpf_agent.audit.metrics import Metrics
+lazy from ebpf_agent.audit.otlp import Collector
 
 # In seconds:
 _ROUND = 60  # between checkpoints, and between looks at the records' age
@@ -39,8 +38,6 @@ class Upkeep:
         self._pruning = asyncio.Lock()
         self._metrics: Metrics | None = None
         if address := settings.metrics_address:
-            from ebpf_agent.audit import metrics
-
             self._metrics = metrics.Metrics(address, store, recorder, status, self._exports)
         if store.warning:
             log.error("%s", store.warning)
@@ -121,6 +118,4 @@ def _sinks(settings: Settings, node: str) -> Iterator[Sink]:
     if settings.export_stdout:
         yield Stream(1)
     if settings.otlp_endpoint:
-        from ebpf_agent.audit.otlp import Collector
-
         yield Collector(settings.otlp_endpoint, settings.otlp_headers, node)

@@ -46,7 +46,7 @@ class TamperedError(Error):
 def read_key(text: bytes) -> Ed25519PublicKey:
     try:
         key = load_pem_public_key(text.removeprefix(_BOM))
-    except (ValueError, UnsupportedAlgorithm):
+    except ValueError, UnsupportedAlgorithm:
         key = None
     if not isinstance(key, Ed25519PublicKey):
         raise InputError("the key is no Ed25519 public key, as `ebpf-agent audit key` prints")

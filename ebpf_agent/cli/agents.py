@@ -12,6 +12,7 @@ from ebpf_agent.api.backend import AgentInfo
 from ebpf_agent.cli.options import agent_options, json_option
 from ebpf_agent.cli.output import print_json, print_lines, print_table
 from ebpf_agent.text import count
+lazy from ebpf_agent.api.client import connect
 
 _HEADINGS = "AGENT INSTANCE PROFILE IDENTITY WRAPPED USER TEAM AGE STATE PIDS"
 _PIDS_SHOWN = 4
@@ -27,8 +28,6 @@ _REGISTRATION = {
 @json_option
 def ps(as_json: bool) -> None:
     """List the running agents as a tree, and what is known of each."""
-    from ebpf_agent.api.client import connect
-
     with connect() as daemon:
         tree = list(lineage_tree(daemon.agents()))
     if as_json:
@@ -53,8 +52,6 @@ def ps(as_json: bool) -> None:
 @json_option
 def register(as_json: bool, **request: object) -> None:
     """Adopt a running process tree as an agent."""
-    from ebpf_agent.api.client import connect
-
     with connect() as daemon:
         agent = daemon.register(**request)
     if as_json:

@@ -4,7 +4,6 @@ import shlex
 import time
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 import click
 
@@ -12,9 +11,8 @@ from ebpf_agent.cli.options import json_option
 from ebpf_agent.cli.output import print_json, print_lines
 from ebpf_agent.durations import parse_duration
 from ebpf_agent.text import count
-
-if TYPE_CHECKING:
-    from ebpf_agent.deciders.approvals_view import Approval
+lazy from ebpf_agent.api.approvals_client import connect
+lazy from ebpf_agent.deciders.approvals_view import Approval
 
 _id = click.argument("id", type=str.strip)
 
@@ -26,8 +24,6 @@ def approvals(as_json: bool) -> None:
 
     Answers that are still in force are listed too.
     """
-    from ebpf_agent.api.approvals_client import connect
-
     with connect() as daemon:
         listed = daemon.approvals()
     if as_json:
@@ -53,8 +49,6 @@ def approve(id: str, seconds: float | None) -> None:
 
     ID is a request's, from `approvals`. If the operation has given up, its retry goes ahead.
     """
-    from ebpf_agent.api.approvals_client import connect
-
     with connect() as daemon:
         approval = daemon.approve(id, seconds)
     extent = f"for {_left(approval)}" if approval.reusable else "once"
@@ -69,8 +63,6 @@ def reject(id: str, reason: str) -> None:
 
     ID is a request's, from `approvals`. If the operation has given up, its retry is refused.
     """
-    from ebpf_agent.api.approvals_client import connect
-
     with connect() as daemon:
         approval = daemon.reject(id, reason)
     print_lines([f"Rejected: {_summary(approval)}", *_late(approval, "be refused")])
@@ -80,13 +72,11 @@ def reject(id: str, reason: str) -> None:
 @_id
 def revoke(id: str) -> None:
     """Take back an answer that is still in force."""
-    from ebpf_agent.api.approvals_client import connect
-
     with connect() as daemon:
         print_lines([f"Revoked: {_summary(daemon.revoke(id))}"])
 
 
-def _describe(approval: "Approval") -> Iterator[str]:
+def _describe(approval: Approval) -> Iterator[str]:
     """All of it, however long, since what is cut off would be approved unseen."""
     op, _, operands = approval.operation.partition(" ")
     # Some programs act by the name that they are given.
@@ -106,7 +96,7 @@ def _describe(approval: "Approval") -> Iterator[str]:
     yield from (f"  {label:8}{text}" for label, text in facts.items() if text)
 
 
-def _standing(approval: "Approval") -> str:
+def _standing(approval: Approval) -> str:
     if approval.approver:
         extent = "" if approval.reusable else " for the next try"
         return f"{approval.state} by {approval.approver}{extent}, {_left(approval)} left"
@@ -115,17 +105,17 @@ def _standing(approval: "Approval") -> str:
     return f"{waiting}, {held}" + ("" if approval.may_decide else "; not yours to decide")
 
 
-def _summary(approval: "Approval") -> str:
+def _summary(approval: Approval) -> str:
     return f"{approval.agent} {approval.operation}"
 
 
-def _late(approval: "Approval", outcome: str) -> list[str]:
+def _late(approval: Approval, outcome: str) -> list[str]:
     if approval.held:
         return []
     return [f"It no longer waits. A retry within {_left(approval)} will {outcome}."]
 
 
-def _left(approval: "Approval") -> str:
+def _left(approval: Approval) -> str:
     return span((approval.expires or 0) - time.time_ns())
 
 

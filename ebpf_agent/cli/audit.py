@@ -9,6 +9,9 @@ from ebpf_agent.cli.log_options import state_dir_option
 from ebpf_agent.cli.output import print_json_lines, print_lines
 from ebpf_agent.errors import Error
 from ebpf_agent.text import count
+lazy from ebpf_agent.audit import query, schema
+lazy from ebpf_agent.audit import verify as verification
+lazy from ebpf_agent.audit.signing import PUBLIC_KEY
 
 _MAX_KEY_BYTES = 1 << 16
 
@@ -41,11 +44,13 @@ def verify(state_dir: Path, key_file: BinaryIO | None, checkpoint_files: list[Bi
     Whoever can read the node's private key can sign another log. Against that, give copies of the
     public key and of checkpoints that were kept off the node.
     """
-    from ebpf_agent.audit import schema, verify
-
-    checkpoints = [each for file in checkpoint_files for each in verify.read_checkpoints(file)]
-    key = verify.read_key(key_file.read(_MAX_KEY_BYTES) if key_file else _public_key(state_dir))
-    report = verify.verify(state_dir / schema.FILE, key, checkpoints)
+    checkpoints = [
+        each for file in checkpoint_files for each in verification.read_checkpoints(file)
+    ]
+    key = verification.read_key(
+        key_file.read(_MAX_KEY_BYTES) if key_file else _public_key(state_dir)
+    )
+    report = verification.verify(state_dir / schema.FILE, key, checkpoints)
     parts = [count(report.records, "record")]
     if report.removed:
         parts.append(f"{report.removed} more removed by retention")
@@ -65,8 +70,6 @@ def key(state_dir: Path) -> None:
 @state_dir_option
 def checkpoint(state_dir: Path) -> None:
     """Print the newest signed checkpoint, to keep elsewhere."""
-    from ebpf_agent.audit import query, schema
-
     with schema.snapshot(state_dir / schema.FILE) as db:
         line = next(query.newest_first(db, query.Filter(ops=["checkpoint"])), None)
     if not line:
@@ -75,8 +78,6 @@ def checkpoint(state_dir: Path) -> None:
 
 
 def _public_key(state_dir: Path) -> bytes:
-    from ebpf_agent.audit.signing import PUBLIC_KEY
-
     path = state_dir / PUBLIC_KEY
     try:
         return path.read_bytes()

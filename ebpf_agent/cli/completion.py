@@ -1,6 +1,7 @@
 """`completion`: the scripts by which shells complete commands and options."""
 
 import click
+lazy from click.shell_completion import shell_complete
 
 _PROGRAM, _VARIABLE = "ebpf-agent", "_EBPF_AGENT_COMPLETE"
 
@@ -16,6 +17,4 @@ def completion(context: click.Context, shell: str) -> None:
     zsh   In ~/.zshrc, after compinit:  eval "$(ebpf-agent completion zsh)"
     fish  In ~/.config/fish/config.fish:  ebpf-agent completion fish | source
     """
-    from click.shell_completion import shell_complete
-
     shell_complete(context.find_root().command, {}, _PROGRAM, _VARIABLE, f"{shell}_source")

@@ -5,6 +5,7 @@ import click
 from ebpf_agent.api.backend import Affected
 from ebpf_agent.cli.output import print_lines
 from ebpf_agent.text import count
+lazy from ebpf_agent.api.client import connect
 
 _name = click.argument("name", metavar="ID")
 
@@ -16,8 +17,6 @@ def kill(name: str) -> None:
 
     ID is an agent's ID, meaning all its instances, or one instance.
     """
-    from ebpf_agent.api.client import connect
-
     with connect() as daemon:
         print_lines([f"Killed {_summary(daemon.kill(name))}"])
 
@@ -29,8 +28,6 @@ def freeze(name: str) -> None:
 
     ID is an agent's ID, meaning all its instances, or one instance.
     """
-    from ebpf_agent.api.client import connect
-
     with connect() as daemon:
         print_lines([f"Froze {_summary(daemon.freeze(name))}"])
 
@@ -39,8 +36,6 @@ def freeze(name: str) -> None:
 @_name
 def thaw(name: str) -> None:
     """Let a frozen agent and its sub-agents go on."""
-    from ebpf_agent.api.client import connect
-
     with connect() as daemon:
         print_lines([f"Thawed {_summary(daemon.thaw(name))}"])
 
@@ -52,8 +47,6 @@ def quarantine(name: str) -> None:
 
     This holds for all present and future instances of the ID, and their sub-agents.
     """
-    from ebpf_agent.api.client import connect
-
     with connect() as daemon:
         print_lines([f"Quarantined {name}, which has {_summary(daemon.quarantine(name))}"])
 
@@ -62,8 +55,6 @@ def quarantine(name: str) -> None:
 @_name
 def release(name: str) -> None:
     """End the quarantine of an ID."""
-    from ebpf_agent.api.client import connect
-
     with connect() as daemon:
         print_lines([f"Released {name}, which has {_summary(daemon.release(name))}"])
 

@@ -9,6 +9,7 @@ import click
 from ebpf_agent.cli.options import json_option, moment
 from ebpf_agent.cli.output import print_json_lines, print_lines
 from ebpf_agent.explain.wording import VIOLATIONS
+lazy from ebpf_agent.api.client import connect
 
 _VERDICTS = click.Choice(["allow", *VIOLATIONS], case_sensitive=False)
 _DETAILS = "state", "approval", "approver", "mark", "records", "removed"
@@ -35,8 +36,6 @@ def events(as_json: bool, **request: object) -> None:
 
     A TIME is a duration ago, like 10m, or an ISO 8601 time, which is local unless it names a zone.
     """
-    from ebpf_agent.api.client import connect
-
     with connect() as daemon:
         for lines in daemon.events(**request):
             if as_json:

@@ -8,6 +8,10 @@ import click
 
 from ebpf_agent.cli.log_options import log_options, state_dir_option
 from ebpf_agent.cli.output import print_lines
+lazy from ebpf_agent.audit.settings import Settings
+lazy from ebpf_agent.daemon import run
+lazy from ebpf_agent.kernel import loading
+lazy from ebpf_agent.kernel.doctor import examine
 
 sensor_option = click.option(
     "--sensor",
@@ -44,9 +48,6 @@ def daemon(policy: Path | None, state_dir: Path, sensor: str, node: str, **log: 
 
     SIGHUP or a change to the file reloads the policy.
     """
-    from ebpf_agent.audit.settings import Settings
-    from ebpf_agent.daemon import run
-
     run(policy, state_dir, sensor, node, Settings(**log))
 
 
@@ -55,8 +56,6 @@ def daemon(policy: Path | None, state_dir: Path, sensor: str, node: str, **log: 
 @click.pass_context
 def doctor(context: click.Context, sensor: str) -> None:
     """Check what this host can do, and say how to mend the rest."""
-    from ebpf_agent.kernel.doctor import examine
-
     healthy = True
     for finding in examine() if sensor == "auto" else examine(sensor):
         first, *rest = finding.detail.split("\n")
@@ -69,6 +68,4 @@ def doctor(context: click.Context, sensor: str) -> None:
 @click.command()
 def unload() -> None:
     """Remove ebpf-agent from the kernel, which ends all enforcement."""
-    from ebpf_agent.kernel import loading
-
     print_lines([loading.unload()])

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING
 
 import click
+lazy import msgspec
 
 from ebpf_agent.cli.options import json_option, moment
 from ebpf_agent.cli.output import complain, print_json, print_lines, print_table
 from ebpf_agent.durations import parse_duration
 from ebpf_agent.errors import InputError
-
-if TYPE_CHECKING:  # --help has no use for msgspec
-    from ebpf_agent.agents.discovery.findings import Finding, Heartbeat
-    from ebpf_agent.agents.discovery.fleet import Fleet
+lazy from ebpf_agent.agents.discovery import findings
+lazy from ebpf_agent.agents.discovery.findings import Finding, Heartbeat
+lazy from ebpf_agent.agents.discovery.fleet import Fleet
+lazy from ebpf_agent.api.client import connect
+lazy from ebpf_agent.api.inventory_client import export
 
 _HEADINGS = ("NODE", "AGENT", "STATE", "USER", "WORKLOAD", "FIRST SEEN", "LAST SEEN", "EVIDENCE")
 _LONGEST = timedelta.max.days * 86400
@@ -51,11 +52,6 @@ def inventory(
 
     A TIME is a duration ago, like 10m, or an ISO 8601 time, which is local unless it names a zone.
     """
-    import msgspec
-
-    from ebpf_agent.agents.discovery import findings
-    from ebpf_agent.agents.discovery.fleet import Fleet
-
     if merging != bool(files):
         raise click.UsageError("give --from and one or more files, or neither")
     fleet = Fleet()
@@ -75,15 +71,12 @@ def inventory(
         print_lines(["", *_silence(beats)])
 
 
-def _ask_daemon(fleet: "Fleet", since: int) -> None:
-    from ebpf_agent.api.client import connect
-    from ebpf_agent.api.inventory_client import export
-
+def _ask_daemon(fleet: Fleet, since: int) -> None:
     with connect() as daemon:
         fleet.read("the daemon's answer", map(bytes.decode, export(daemon, since)))
 
 
-def _merge(fleet: "Fleet", files: Sequence[str]) -> None:
+def _merge(fleet: Fleet, files: Sequence[str]) -> None:
     for name in files:
         try:
             with click.open_file(name, encoding="utf-8-sig") as file:
@@ -93,7 +86,7 @@ def _merge(fleet: "Fleet", files: Sequence[str]) -> None:
             raise InputError(f"{name}: not UTF-8 text") from None
 
 
-def _row(finding: "Finding", *, silent: bool) -> tuple[str, ...]:
+def _row(finding: Finding, *, silent: bool) -> tuple[str, ...]:
     runs = f" ({finding.runs} runs)" if finding.runs > 1 else ""
     return (
         finding.node,
@@ -107,7 +100,7 @@ def _row(finding: "Finding", *, silent: bool) -> tuple[str, ...]:
     )
 
 
-def _silence(beats: Sequence["Heartbeat"]) -> list[str]:
+def _silence(beats: Sequence[Heartbeat]) -> list[str]:
     silent = [beat for beat in beats if beat.silent]
     lines = [f"Silent: {beat.node}, last heard at {_time(beat.time)}" for beat in silent]
     return [f"Nodes reporting: {len(beats) - len(silent)} of {len(beats)}", *lines]

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import click
 
 from ebpf_agent import paths
-from ebpf_agent.cli.options import F, together
+from ebpf_agent.cli.options import together
 from ebpf_agent.durations import parse_duration
 
 _MIN_SIZE = 16 << 20
@@ -25,7 +25,7 @@ state_dir_option = click.option(
 )
 
 
-def _option(flag: str, *name: str, **settings: Any) -> Callable[[F], F]:
+def _option[F: Callable[..., Any]](flag: str, *name: str, **settings: Any) -> Callable[[F], F]:
     variable = "EBPF_AGENT_" + flag[2:].replace("-", "_").upper()
     return click.option(flag, *name, envvar=variable, show_envvar=True, **settings)
 

@@ -4,16 +4,14 @@ import time
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from ebpf_agent.durations import parse_duration
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+def together[F: Callable[..., Any]](*options: Callable[[Any], Any]) -> Callable[[F], F]:
     """Several options as one decorator, which --help lists in this order."""
 
     def decorate(command: F) -> F:
@@ -48,7 +46,7 @@ def moment(text: str) -> int:
     """Nanoseconds since 1970, from a duration ago or an ISO time, which is local by default."""
     try:
         microseconds = round(datetime.fromisoformat(text).timestamp() * 1e6)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         try:
             microseconds = round((time.time() - parse_duration(text)) * 1e6)
         except ValueError:

@@ -15,7 +15,7 @@ def print_lines(lines: Iterable[str]) -> None:
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print_lines("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    print_lines("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
 
 
 def print_json(value: object) -> None:

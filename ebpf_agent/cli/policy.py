@@ -4,6 +4,8 @@ import click
 
 from ebpf_agent.cli.lazy import LazyGroup
 from ebpf_agent.cli.output import print_lines
+lazy from ebpf_agent.api.client import connect
+lazy from ebpf_agent.cli.status import describe_policy
 
 COMMANDS = {
     "validate": "policy_offline",
@@ -28,8 +30,5 @@ def reload() -> None:
 
     A bad file leaves the old policy in force.
     """
-    from ebpf_agent.api.client import connect
-    from ebpf_agent.cli.status import describe_policy
-
     with connect() as daemon:
         print_lines([f"Loaded {describe_policy(daemon.reload())}"])

@@ -3,29 +3,28 @@
 import gc
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import click
 
 from ebpf_agent.cli.output import complain
 from ebpf_agent.cli.policy_history import history_options, read_history
 from ebpf_agent.cli.policy_offline import compile_file
-
-if TYPE_CHECKING:
-    from ebpf_agent.drafting.draft import Draft
+lazy from ebpf_agent.drafting.assembly import convert
+lazy from ebpf_agent.drafting.draft import Draft, profile_name
+lazy from ebpf_agent.drafting.learn import draft_profile
+lazy from ebpf_agent.drafting.usage import Usage
+lazy from ebpf_agent.policy import globs
+lazy from ebpf_agent.policy.loader import read_document
 
 
 def _profile_name(text: str) -> str:
-    from ebpf_agent.drafting.draft import profile_name
-
     if text != profile_name(text):
         raise ValueError(f"{text!r} can't name a profile; try {profile_name(text)!r}")
     return text
 
 
 def _path_pattern(text: str) -> str:
-    from ebpf_agent.policy import globs
-
     globs.parse(text)
     return text
 
@@ -48,9 +47,6 @@ def learn(
 
     The agent must have run under a profile that records reads.
     """
-    from ebpf_agent.drafting.learn import draft_profile
-    from ebpf_agent.drafting.usage import Usage
-
     gc.disable()  # Little here is garbage, and looking for it takes a growing share of the time.
     usage = Usage(*compile_file(None))
     usage.gather(read_history(events, agent, since, until))
@@ -72,13 +68,10 @@ def import_(file: Path, name: str | None, runtime: tuple[str, ...]) -> None:
 
     Whatever has no equivalent is named in a comment.
     """
-    from ebpf_agent.drafting.assembly import convert
-    from ebpf_agent.policy.loader import read_document
-
     _print(convert(read_document(file), name, runtime))
 
 
-def _print(draft: "Draft") -> None:
+def _print(draft: Draft) -> None:
     click.echo(draft.text(), nl=False)
     if not sys.stdout.isatty():  # or they have just been shown, as comments
         for note in draft.notes:

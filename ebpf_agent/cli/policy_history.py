@@ -1,15 +1,13 @@
 """How `policy learn` and `policy sim` choose the events that they read."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import click
 
 from ebpf_agent.cli.options import moment, together
-
-if TYPE_CHECKING:
-    from ebpf_agent.drafting.history import Entry
-
+lazy from ebpf_agent.drafting import history
+lazy from ebpf_agent.drafting.history import Entry
 
 history_options = together(
     click.option("--since", type=moment, metavar="TIME", help="From this time on, like 7d."),
@@ -25,8 +23,6 @@ history_options = together(
 
 def read_history(
     file: BinaryIO | None, agent: str | None, since: int | None, until: int | None
-) -> "Iterator[Entry]":
-    from ebpf_agent.drafting import history
-
+) -> Iterator[Entry]:
     selection = history.Selection(agent, since, until)
     return history.from_file(file, selection) if file else history.from_daemon(selection)

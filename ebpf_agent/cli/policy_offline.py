@@ -4,18 +4,19 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
+lazy from msgspec.structs import replace
 
 from ebpf_agent.cli.output import complain, print_json, print_lines
 from ebpf_agent.errors import InputError
 from ebpf_agent.text import count
-
-if TYPE_CHECKING:
-    from ebpf_agent.policy.compiler import Compiled
-    from ebpf_agent.policy.model import Policy
-    from ebpf_agent.policy.walker import Verdict
+lazy from ebpf_agent.policy import advice, json_schema, walker
+lazy from ebpf_agent.policy.compiler import Compiled, compile_policy
+lazy from ebpf_agent.policy.fields import suggest
+lazy from ebpf_agent.policy.loader import load
+lazy from ebpf_agent.policy.model import Policy
+lazy from ebpf_agent.policy.walker import Verdict
 
 _PATH = click.Path(path_type=Path, readable=False)
 
@@ -24,8 +25,6 @@ _PATH = click.Path(path_type=Path, readable=False)
 @click.argument("file", type=_PATH)
 def validate(file: Path) -> None:
     """Check that a policy file would load."""
-    from ebpf_agent.policy import advice
-
     policy, _ = compile_file(file)
     for warning in advice.warnings(policy):
         complain(warning)
@@ -38,8 +37,6 @@ def validate(file: Path) -> None:
 @click.command()
 def schema() -> None:
     """Print the JSON Schema of a policy file, for editors."""
-    from ebpf_agent.policy import json_schema
-
     click.echo(json_schema.text(), nl=False)
 
 
@@ -83,11 +80,6 @@ def check(
     connect, NAME:PORT, which is not looked up.
     Put -- before arguments of an exec that look like this command's own options.
     """
-    from msgspec.structs import replace
-
-    from ebpf_agent.policy import walker
-    from ebpf_agent.policy.fields import suggest
-
     if args and op != "exec":
         raise click.UsageError(f"Got {args[0]!r}, but only exec takes arguments.")
     policy, compiled = compile_file(file)
@@ -130,10 +122,7 @@ def check(
         raise click.exceptions.Exit(1)
 
 
-def compile_file(file: Path | None) -> "tuple[Policy, Compiled]":
-    from ebpf_agent.policy.compiler import compile_policy
-    from ebpf_agent.policy.loader import load
-
+def compile_file(file: Path | None) -> tuple[Policy, Compiled]:
     policy = load(file)
     return policy, compile_policy(policy, {name: n for n, name in enumerate(policy.profiles)})
 
@@ -145,7 +134,7 @@ def _find_program(name: str) -> str:
     return str(Path(path).absolute())
 
 
-def _protected_links(policy: "Policy", path: str) -> list[str]:
+def _protected_links(policy: Policy, path: str) -> list[str]:
     try:
         inode = Path(path).stat().st_ino
         names = (name for key, names in policy.links.items() if key[1] == inode for name in names)
@@ -154,11 +143,11 @@ def _protected_links(policy: "Policy", path: str) -> list[str]:
         return []
 
 
-def _word(verdict: "Verdict") -> str:
+def _word(verdict: Verdict) -> str:
     return verdict.action.name.lower().replace("_", "-")
 
 
-def _lines(op: str, target: str, verdict: "Verdict") -> Iterator[str]:
+def _lines(op: str, target: str, verdict: Verdict) -> Iterator[str]:
     yield f"{_word(verdict)}: {op} {target}"
     if rule := verdict.rule:
         place = f"{rule.file}:{rule.line}" if rule.line else rule.file
@@ -175,7 +164,7 @@ def _lines(op: str, target: str, verdict: "Verdict") -> Iterator[str]:
         yield "  not enforced in this profile's mode"
 
 
-def _fields(op: str, target: str, verdict: "Verdict") -> dict[str, object]:
+def _fields(op: str, target: str, verdict: Verdict) -> dict[str, object]:
     return {
         "op": op,
         "target": target,

@@ -2,10 +2,18 @@
 
 from functools import partial
 from pathlib import Path
+lazy import asyncio
+lazy import signal
 
 import click
 
 from ebpf_agent.cli.output import complain
+lazy from ebpf_agent.decision_point.cedar import CedarPolicy
+lazy from ebpf_agent.decision_point.credentials import Tokens, tls_context
+lazy from ebpf_agent.decision_point.decision_log import DecisionLog
+lazy from ebpf_agent.decision_point.files import Loaded
+lazy from ebpf_agent.decision_point.server import serving
+lazy from ebpf_agent.decision_point.service import DecisionPoint
 
 _file_option = partial(click.option, type=click.Path(path_type=Path), metavar="FILE")
 
@@ -44,16 +52,6 @@ def serve(
     Speaks AuthZEN 1.0, and agentguard's gRPC and HTTP. Reloads its files when they change and on
     SIGHUP; a bad file leaves the old one in force.
     """
-    import asyncio
-    import signal
-
-    from ebpf_agent.decision_point.cedar import CedarPolicy
-    from ebpf_agent.decision_point.credentials import Tokens, tls_context
-    from ebpf_agent.decision_point.decision_log import DecisionLog
-    from ebpf_agent.decision_point.files import Loaded
-    from ebpf_agent.decision_point.server import serving
-    from ebpf_agent.decision_point.service import DecisionPoint
-
     tls = None
     if tls_cert and tls_key:
         tls_files = tls_cert, tls_key, tls_client_ca

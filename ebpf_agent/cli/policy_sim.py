@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import click
 
@@ -13,10 +13,9 @@ from ebpf_agent.cli.policy_history import history_options, read_history
 from ebpf_agent.cli.policy_offline import compile_file
 from ebpf_agent.errors import InputError
 from ebpf_agent.text import count
-
-if TYPE_CHECKING:
-    from ebpf_agent.drafting.findings import Change, Result, Tally
-    from ebpf_agent.drafting.history import Entry
+lazy from ebpf_agent.drafting.findings import Change, Doubt, Result, Tally
+lazy from ebpf_agent.drafting.history import Entry, timestamp
+lazy from ebpf_agent.drafting.sim import Simulation
 
 _EXAMPLE_WIDTH = 160
 
@@ -49,9 +48,6 @@ def sim(
 
     Exits with 1 if that would refuse anything new.
     """
-    from ebpf_agent.drafting.history import timestamp
-    from ebpf_agent.drafting.sim import Simulation
-
     simulation = Simulation(*compile_file(file), profile, examples)
     entries = read_history(events, agent, None if simulation.needs_whole_runs else since, until)
     result = simulation.replay(entries, timestamp(since or 0))
@@ -67,15 +63,13 @@ def sim(
         raise click.exceptions.Exit(1)
 
 
-def _changes(result: "Result") -> "list[tuple[Change, list[tuple[str, Tally]]]]":
+def _changes(result: Result) -> list[tuple[Change, list[tuple[str, Tally]]]]:
     """New denials come first, and then whatever is most frequent."""
     groups = [(change, sorted(agents.items())) for change, agents in result.changes.items()]
     return sorted(groups, key=lambda g: (not g[0].is_new_denial, -sum(t.count for _, t in g[1])))
 
 
-def _doubts(result: "Result") -> Iterator[tuple[str, int, str]]:
-    from ebpf_agent.drafting.findings import Doubt
-
+def _doubts(result: Result) -> Iterator[tuple[str, int, str]]:
     for doubt in Doubt:
         if number := result.doubts[doubt]:
             noun, text = doubt.value
@@ -83,7 +77,7 @@ def _doubts(result: "Result") -> Iterator[tuple[str, int, str]]:
             yield doubt.name.lower().replace("_", "-"), number, f"{count(number, noun)} {text}"
 
 
-def _lines(result: "Result") -> Iterator[str]:
+def _lines(result: Result) -> Iterator[str]:
     yield (
         f"Replayed {count(result.replayed, 'operation')} of {count(result.runs, 'run')}: "
         f"{count(result.total(new_denials=True), 'new denial')}, "
@@ -102,7 +96,7 @@ def _lines(result: "Result") -> Iterator[str]:
         yield from ("", "What the log could not tell:", *doubts)
 
 
-def _example(entry: "Entry") -> str:
+def _example(entry: Entry) -> str:
     text = shlex.join([entry.target, *entry.args[1:]])
     if len(text) > _EXAMPLE_WIDTH and entry.args[1:]:
         text = f"{text[: max(_EXAMPLE_WIDTH, len(entry.target))]}..."
@@ -111,7 +105,7 @@ def _example(entry: "Entry") -> str:
     return f"event {entry.id}: {entry.op} {text}"
 
 
-def _objects(result: "Result") -> Iterator[dict[str, object]]:
+def _objects(result: Result) -> Iterator[dict[str, object]]:
     for change, agents in _changes(result):
         for agent, tally in agents:
             yield {

@@ -9,6 +9,8 @@ import click
 
 from ebpf_agent.api.enrol_client import history
 from ebpf_agent.cli import files
+lazy from ebpf_agent.explain.page import render
+lazy from ebpf_agent.explain.summary import Summary
 
 
 @click.command()
@@ -20,9 +22,6 @@ def report(agent: str, html: str) -> None:
 
 
 def write_report(replies: Iterable[dict[str, Any]], path: Path | None) -> None:
-    from ebpf_agent.explain.page import render
-    from ebpf_agent.explain.summary import Summary
-
     gc.disable()  # Nothing here is garbage, and looking for it would take half of the time.
     summary = Summary()
     for reply in replies:

@@ -12,6 +12,7 @@ from ebpf_agent.cli.output import print_json, print_table
 from ebpf_agent.durations import parse_duration
 from ebpf_agent.kernel import bcc
 from ebpf_agent.text import count
+lazy from ebpf_agent.api.client import connect
 
 
 @click.command()
@@ -43,8 +44,6 @@ def describe_policy(state: Status) -> str:
 
 
 def _wait_for_enforcing(deadline: float) -> Status:
-    from ebpf_agent.api.client import connect
-
     while True:
         try:
             with connect(patience=10) as daemon:

@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from ebpf_agent.audit.redact import redact
 from ebpf_agent.deciders.approvals_people import Person
@@ -20,10 +19,8 @@ from ebpf_agent.deciders.approvals_view import Approval
 from ebpf_agent.deciders.notify import Notifier
 from ebpf_agent.deciders.question import Answer, DeciderError, Question
 from ebpf_agent.errors import Error, ForbiddenError, InputError, NotFoundError
-
-if TYPE_CHECKING:
-    from ebpf_agent.agents.instance import Instance
-    from ebpf_agent.policy.decider_schema import Decider
+lazy from ebpf_agent.agents.instance import Instance
+lazy from ebpf_agent.policy.decider_schema import Decider
 
 UNANSWERED_LIFE = 3600  # seconds for which a request stays once no operation waits for it
 UNUSED_LIFE = 900  # seconds for which an answer waits for the retry
@@ -39,8 +36,8 @@ class _Request:
     id: str
     digest: bytes
     question: Question  # redacted
-    instance: "Instance"
-    config: "Decider"
+    instance: Instance
+    config: Decider
     asked: int = field(default_factory=time.time_ns)
     state: str = "waiting"
     held: int = 0
@@ -97,7 +94,7 @@ class Approvals:
     """Belongs to one event loop."""
 
     def __init__(
-        self, node: str, instances: Mapping[int, "Instance"], note: Callable[..., None]
+        self, node: str, instances: Mapping[int, Instance], note: Callable[..., None]
     ) -> None:
         """`note` is `Recorder.note`."""
         self._instances, self._note = instances, note
@@ -108,7 +105,7 @@ class Approvals:
 
     # The agent's side
 
-    async def ask(self, question: Question, config: "Decider") -> Answer:
+    async def ask(self, question: Question, config: Decider) -> Answer:
         """Takes the unredacted question. Cancelled when the operation no longer waits.
 
         The answer must not be cached or shared: each operation comes here for its own.
@@ -127,7 +124,7 @@ class Approvals:
         return outcome
 
     async def _outcome(
-        self, digest: bytes, question: Question, config: "Decider"
+        self, digest: bytes, question: Question, config: Decider
     ) -> Answer | DeciderError:
         deadline = asyncio.get_running_loop().time() + config.timeout
         while True:
@@ -168,7 +165,7 @@ class Approvals:
             return None
         return request
 
-    def _open(self, digest: bytes, question: Question, config: "Decider") -> _Request:
+    def _open(self, digest: bytes, question: Question, config: Decider) -> _Request:
         if self._closed:
             raise DeciderError("the daemon is stopping")
         named = (each for each in self._instances.values() if each.name == question.instance)
@@ -265,7 +262,7 @@ class Approvals:
 
     # Endings
 
-    def dismiss(self, instances: Collection["Instance"]) -> None:
+    def dismiss(self, instances: Collection[Instance]) -> None:
         """These have ended."""
         numbers = {instance.number for instance in instances}
         for request in [r for r in self._requests.values() if r.instance.number in numbers]:

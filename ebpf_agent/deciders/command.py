@@ -92,7 +92,7 @@ class _Child(asyncio.SubprocessProtocol):
     def _take(self, line: bytearray) -> None:
         try:
             reply = msgspec.json.decode(line, type=_Reply)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
             self.has_babbled = True
             return
         if (waiting := self._waiting.get(reply.id)) and not waiting.done():

@@ -32,7 +32,7 @@ class _Ticket:
     question: Question
     goes_alone: bool
     answer: asyncio.Future[Answer] = field(default_factory=asyncio.Future)
-    flight: "_Flight | None" = None
+    flight: _Flight | None = None
 
 
 @dataclass(slots=True)

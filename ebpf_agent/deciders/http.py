@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import aiohttp
 import msgspec
@@ -15,8 +15,6 @@ from ebpf_agent.policy.decider_schema import Decider
 
 MAX_REPLY = 1 << 20
 _TRANSIENT = 408, 429, 502, 503, 504
-
-T = TypeVar("T")
 
 
 class Decision(msgspec.Struct):
@@ -92,7 +90,7 @@ class HttpClient(Client):
             auto_decompress=False,
         )
 
-    async def _post(self, endpoint: str, body: object, shape: type[T]) -> T:
+    async def _post[T](self, endpoint: str, body: object, shape: type[T]) -> T:
         try:
             async with self._session.post(
                 f"{self._url}/access/v1/{endpoint}",

@@ -4,16 +4,17 @@ import asyncio
 import logging
 from collections import Counter
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy import html  # its table of entities would take 0.4 MB of every daemon
+
+lazy import aiohttp
 
 from ebpf_agent.deciders import files
 from ebpf_agent.deciders.approvals_view import Approval
 from ebpf_agent.deciders.client import TransientError
 from ebpf_agent.errors import Error
 from ebpf_agent.text import printable
-
-if TYPE_CHECKING:
-    from ebpf_agent.policy.decider_schema import Decider
+lazy from ebpf_agent.policy.decider_schema import Decider
 
 WINDOW = 60  # seconds
 MAX_PER_AGENT = 10  # in any window
@@ -34,7 +35,7 @@ class Notifier:
         self._skipped: Counter[str] = Counter()  # by webhook, since its last message
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def announce(self, approval: Approval, config: "Decider", agent: int) -> None:
+    def announce(self, approval: Approval, config: Decider, agent: int) -> None:
         if not (url := config.notify):
             return
         if self._recent[agent] >= MAX_PER_AGENT or self._recent[url] >= MAX_PER_WEBHOOK:
@@ -71,14 +72,12 @@ def _message(approval: Approval, node: str, skipped: int) -> dict[str, object]:
 
 def _code(text: str) -> str:
     """A span of code in a chat's markup, in which an agent can make no link and call nobody."""
-    import html  # its table of entities would take 0.4 MB of every daemon
-
     cut = "" if len(text) <= MAX_TEXT else " (cut short; see `ebpf-agent approvals`)"
     inert = html.escape(printable(text[:MAX_TEXT]).replace("`", "\\x60"), quote=False)
     return f"`{inert}`{cut}"
 
 
-async def _send(url: str, config: "Decider", message: dict[str, object]) -> None:
+async def _send(url: str, config: Decider, message: dict[str, object]) -> None:
     for pause in (*RETRY_PAUSES, None):
         try:
             await _post(url, config, message)
@@ -90,11 +89,9 @@ async def _send(url: str, config: "Decider", message: dict[str, object]) -> None
             await asyncio.sleep(pause)
 
 
-async def _post(url: str, config: "Decider", message: dict[str, object]) -> None:
+async def _post(url: str, config: Decider, message: dict[str, object]) -> None:
     """No error quotes the URL, whose path is often the webhook's secret."""
     options = await asyncio.to_thread(_prepare, config)
-    import aiohttp
-
     try:
         async with (
             asyncio.timeout(TIMEOUT),
@@ -113,7 +110,7 @@ async def _post(url: str, config: "Decider", message: dict[str, object]) -> None
         raise kind(f"it replied with status {status}")
 
 
-def _prepare(config: "Decider") -> dict[str, Any]:
+def _prepare(config: Decider) -> dict[str, Any]:
     """Does all that would stall the event loop, and returns the options of the request."""
     import_module("aiohttp")
     return {

@@ -3,11 +3,8 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from ebpf_agent.errors import InputError
-
-T = TypeVar("T")
 
 
 def read_text(path: Path) -> str:
@@ -19,7 +16,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text.") from error
 
 
-class Loaded(Generic[T]):
+class Loaded[T]:
     """The last good value that was made from some files."""
 
     def __init__(self, load: Callable[[], T], paths: Iterable[Path | None] = ()) -> None:

@@ -22,7 +22,7 @@ class _AccessEvaluation(agentguard_pb2_grpc.AccessEvaluationServicer):
     async def Evaluation(
         self,
         request: EvaluationRequest,
-        context: "grpc.aio.ServicerContext[EvaluationRequest, EvaluationResponse]",
+        context: grpc.aio.ServicerContext[EvaluationRequest, EvaluationResponse],
     ) -> EvaluationResponse:
         headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
         if not self._point.admits(headers.get("authorization", "")):

@@ -2,7 +2,7 @@
 
 import codecs
 import secrets
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 from aiohttp import web
@@ -22,7 +22,6 @@ DISCOVERY = "/.well-known/authzen-configuration"
 _PUBLIC = {DISCOVERY, "/healthz", "/readyz"}
 _POINT = web.AppKey("point", DecisionPoint)
 
-T = TypeVar("T")
 _Semantic = Literal["execute_all", "deny_on_first_deny", "permit_on_first_permit"]
 _STOP_AT: dict[str | None, bool] = {"deny_on_first_deny": False, "permit_on_first_permit": True}
 
@@ -109,7 +108,7 @@ async def _body(request: web.Request) -> Record:
     return decode((await request.read()).removeprefix(codecs.BOM_UTF8), Record, "the body")
 
 
-def _convert(value: Record, shape: type[T]) -> T | InputError:
+def _convert[T](value: Record, shape: type[T]) -> T | InputError:
     try:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:

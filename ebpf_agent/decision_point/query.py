@@ -1,6 +1,6 @@
 """One question to the policy and its answer, whichever protocol carries them."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +10,6 @@ from ebpf_agent.errors import InputError
 MAX_BYTES = 4 << 20  # of a request
 MAX_DEPTH = 32  # of a context or of properties
 
-T = TypeVar("T")
 Record = dict[str, Any]
 
 
@@ -43,7 +42,7 @@ class Decision(Struct):
     failed: bool = False
 
 
-def decode(text: str | bytes, shape: type[T], name: str) -> T:
+def decode[T](text: str | bytes, shape: type[T], name: str) -> T:
     try:
         return msgspec.json.decode(text, type=shape)
     except (ValueError, RecursionError) as error:

@@ -11,6 +11,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 
 from ebpf_agent.errors import InputError
+lazy from ebpf_agent.api.client import connect
 
 OPERATIONS = frozenset({"exec", "read", "write", "connect", "listen"})
 LOSSES = "gap", "retention"
@@ -69,8 +70,6 @@ def timestamp(nanoseconds: int) -> str:
 
 
 def from_daemon(selection: Selection) -> Iterator[Entry]:
-    from ebpf_agent.api.client import connect
-
     agent, since, until = selection
     with connect() as daemon:
         batches = chain(
@@ -78,7 +77,7 @@ def from_daemon(selection: Selection) -> Iterator[Entry]:
             daemon.events(agent=agent, since=since, until=until),
             daemon.events(ops=LOSSES, since=since, until=until) if agent else (),
         )
-        yield from _entries(chain.from_iterable(batches), "the daemon's log")
+        yield from _entries((*batch for batch in batches), "the daemon's log")
 
 
 def from_file(file: BinaryIO, selection: Selection) -> Iterator[Entry]:
@@ -123,7 +122,7 @@ def _decode_slowly(line: bytes, place: str) -> Entry:
 class Instance:
     """One run of an agent. `layers` is empty if its start is not in the log."""
 
-    def __init__(self, name: str, parent: "Instance | None" = None) -> None:
+    def __init__(self, name: str, parent: Instance | None = None) -> None:
         self.name = name
         self.ancestors: tuple[str, ...] = (*parent.ancestors, parent.name) if parent else ()
         self.top: Instance = parent.top if parent else self  # of those in the selection
@@ -171,7 +170,7 @@ class Gaps:
     def between(self, first: str, last: str) -> int:
         try:
             end = f"{datetime.fromisoformat(last) + self._DELAY:%Y-%m-%dT%H:%M:%S.%f}Z"
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             end = last
         return sum(gap.count for gap in self._gaps if first <= gap.time <= end)
 

@@ -38,7 +38,7 @@ class Judge:
         pairs = zip(self.compiled.rules, self.compiled.entries, strict=True)
         return {info for info, entry in pairs if entry.flags & flag}
 
-    def without(self, flag: RuleFlag) -> "Judge":
+    def without(self, flag: RuleFlag) -> Judge:
         entries = [abi.Rule() if entry.flags & flag else entry for entry in self.compiled.entries]
         return Judge(replace(self.compiled, entries=entries))
 

@@ -36,7 +36,7 @@ class Generaliser:
             node[None] = {}
         return set(self._collapse((), tree, written))
 
-    def secrets(self, paths: Iterable[Path], own: "Patterns") -> set[Path]:
+    def secrets(self, paths: Iterable[Path], own: Patterns) -> set[Path]:
         """Name each of these files, unless the agent made it, or it is a library's code."""
         patterns: set[Path] = set()
         for path in paths:

@@ -34,7 +34,7 @@ class Branch:
     process: Process
     tally: Tally | None
     times: int = 1
-    children: list["Branch"] = field(default_factory=list)
+    children: list[Branch] = field(default_factory=list)
     hidden: int = 0  # children
 
 

@@ -14,10 +14,10 @@ class Process:
 
     command: str
     event: Event  # its first exec
-    parent: "Process | None"
-    children: list["Process"] = field(default_factory=list)
+    parent: Process | None
+    children: list[Process] = field(default_factory=list)
 
-    def ancestry(self) -> Iterator["Process"]:
+    def ancestry(self) -> Iterator[Process]:
         """Itself, and then upwards."""
         process: Process | None = self
         while process:

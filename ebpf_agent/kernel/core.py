@@ -9,7 +9,7 @@ from ctypes import c_int, c_uint32
 
 import msgspec
 
-from ebpf_agent import abi
+from ebpf_agent import abi, pidfds
 from ebpf_agent.errors import Error
 from ebpf_agent.kernel import filesystems, host, libbpf
 from ebpf_agent.kernel.pins import Pins
@@ -132,7 +132,7 @@ class CoreSensor(Sensor):
                 os._exit(0)
             finally:
                 os._exit(1)
-        with libbpf.Handle(ready), libbpf.Handle(go), libbpf.Handle(os.pidfd_open(canary)) as pidfd:
+        with libbpf.Handle(ready), libbpf.Handle(go), libbpf.Handle(pidfds.open(canary)) as pidfd:
             self.set_tag(pidfd.fd, abi.Tag(instance=CANARY))
         if os.waitpid(canary, 0)[1]:
             raise Error(f"the {self.kind} sensor is attached, but let its canary through")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ebpf_agent import abi
 from ebpf_agent.errors import Error
 from ebpf_agent.kernel import bcc, core, host
+lazy from ebpf_agent.kernel.bcc import fitness, probes, sensor
 
 
 class Finding(NamedTuple):
@@ -51,8 +52,6 @@ def _enforce(kind: str, facts: abi.Host) -> str:
 
 
 def _examine_bcc() -> Iterator[Finding]:
-    from ebpf_agent.kernel.bcc import fitness, probes, sensor
-
     def observe() -> str:
         with ExitStack() as stack:
             sensor.prove(trial := probes.Probes(stack))

@@ -8,12 +8,11 @@ from contextlib import ExitStack
 from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from ebpf_agent.errors import Error
 
 Data = ctypes.Structure | c_int | c_uint32 | c_uint64
-Struct = TypeVar("Struct", bound=ctypes.Structure)
 
 _ARRAY = 2
 _MMAPABLE = 1 << 10
@@ -124,7 +123,7 @@ def _call(name: str, *arguments: object) -> int:
     return result
 
 
-def _info(fd: int, kind: type[Struct]) -> Struct:
+def _info[Struct: ctypes.Structure](fd: int, kind: type[Struct]) -> Struct:
     info = kind()
     _call("bpf_obj_get_info_by_fd", fd, byref(info), byref(c_uint32(ctypes.sizeof(info))))
     return info
@@ -173,7 +172,7 @@ class Map(Handle):
     def _value_size(self) -> int:
         return int(_info(self.fd, _MapInfo).value_size)
 
-    def get(self, key: Data, kind: type[Struct]) -> Struct | None:
+    def get[Struct: ctypes.Structure](self, key: Data, kind: type[Struct]) -> Struct | None:
         """`kind` may be only the start of the value."""
         value = ctypes.create_string_buffer(self._value_size)
         try:
@@ -188,7 +187,7 @@ class Map(Handle):
     def discard(self, key: Data) -> None:
         library().bpf_map_delete_elem(self.fd, byref(key))
 
-    def keys(self, kind: type[Struct]) -> Iterator[Struct]:
+    def keys[Struct: ctypes.Structure](self, kind: type[Struct]) -> Iterator[Struct]:
         previous = None
         while library().bpf_map_get_next_key(self.fd, previous, byref(key := kind())) == 0:
             yield key

@@ -9,6 +9,7 @@ from ebpf_agent.kernel import bcc, core, host, pins
 from ebpf_agent.kernel.bcc import state as bcc_state
 from ebpf_agent.kernel.sensor import Sensor
 from ebpf_agent.policy.model import Policy
+lazy from ebpf_agent.kernel.bcc import fitness, sensor
 
 _LEFT_OVER = (
     "agents may still be governed by {}. Keep that sensor, or run `ebpf-agent unload` first, "
@@ -19,8 +20,6 @@ _LEFT_OVER = (
 def check_host(wanted: str) -> None:
     host.check_privileges()
     if wanted == bcc.NAME:
-        from ebpf_agent.kernel.bcc import fitness
-
         fitness.check_kernel()
         fitness.check_library()
     else:
@@ -33,8 +32,6 @@ def load(wanted: str, policy: Policy) -> Iterator[tuple[Sensor, pins.Notes]]:
     """`auto` never means bcc: every policy has `baseline`, which enforces, for anyone to run."""
     with pins.claim() as pinned:
         if wanted == bcc.NAME:
-            from ebpf_agent.kernel.bcc import fitness, sensor
-
             if pinned.has_programs():
                 raise Error(_LEFT_OVER.format("the lsm or fmod_ret sensor"))
             fitness.check_policy(policy)  # before the wait for the compiler

@@ -8,7 +8,6 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -17,8 +16,6 @@ from ebpf_agent.kernel import filesystems
 from ebpf_agent.kernel.libbpf import Link, Map
 
 DIRECTORY = Path("/sys/fs/bpf/ebpf-agent")
-
-Note = TypeVar("Note", bound=msgspec.Struct)
 
 
 class Notes:
@@ -35,7 +32,7 @@ class Notes:
         self._put(draft, content)
         draft.replace(self._directory / name)
 
-    def read(self, pattern: str, kind: type[Note]) -> Iterator[Note]:
+    def read[Note: msgspec.Struct](self, pattern: str, kind: type[Note]) -> Iterator[Note]:
         for path in self._directory.glob(pattern):
             yield msgspec.convert(json.loads(self._get(path)), kind)
 

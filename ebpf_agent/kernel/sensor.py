@@ -34,7 +34,7 @@ class Sensor(ABC):
     maps: Mapping[str, Map]
     ring: Records
     counters: abi.Counters
-    _agents: "ctypes.Array[abi.Agent]"
+    _agents: ctypes.Array[abi.Agent]
 
     @abstractmethod
     def own_map(self, name: str) -> Map:

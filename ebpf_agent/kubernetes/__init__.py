@@ -12,6 +12,9 @@ from ebpf_agent.kernel.filesystems import root_cgroup
 from ebpf_agent.kernel.pleas import Pleas
 from ebpf_agent.kernel.sensor import Sensor
 from ebpf_agent.policy.model import Policy
+lazy from ebpf_agent.kubernetes.cluster import serve
+lazy from ebpf_agent.kubernetes.gate import Gate
+lazy from ebpf_agent.kubernetes.reports import Reports
 
 CREDENTIALS = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
@@ -28,10 +31,7 @@ class Kubernetes:
     ) -> None:
         self._node = node
         self._in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and CREDENTIALS.exists()
-        if self._in_cluster:  # elsewhere, its HTTP client would only take up memory
-            from ebpf_agent.kubernetes.gate import Gate
-            from ebpf_agent.kubernetes.reports import Reports
-
+        if self._in_cluster:
             _check_cgroup_namespace()
             self._gate, self._reports = Gate(sensor, registry, enroller, recorder), Reports()
             pleas.listeners[PleaKind.CONTAINER] = self._gate.hear
@@ -58,8 +58,6 @@ class Kubernetes:
     async def run(self) -> None:
         """Until it is cancelled."""
         if self._in_cluster:
-            from ebpf_agent.kubernetes.cluster import serve
-
             daemon_set = os.environ.get("EBPF_AGENT_DAEMONSET", "")
             await serve(CREDENTIALS, self._node, daemon_set, self._gate, self._reports)
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -38,9 +38,6 @@ class Metadata(msgspec.Struct, frozen=True, rename="camel"):
 
 class Object(msgspec.Struct, frozen=True, rename="camel"):
     metadata: Metadata = Metadata()
-
-
-R = TypeVar("R", bound=Object)
 
 
 class _List(msgspec.Struct):
@@ -76,7 +73,7 @@ class Api:
         async with self._request("POST", path, json=body):
             pass
 
-    async def follow(
+    async def follow[R: Object](
         self,
         path: str,
         selector: str,
@@ -113,7 +110,7 @@ class Api:
             await asyncio.sleep(pause * random.uniform(0.5, 1))  # so that nodes don't come at once
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    async def _watch(
+    async def _watch[R: Object](
         self, path: str, selector: str, kind: type[R], version: str
     ) -> AsyncIterator[tuple[str, R]]:
         query = {

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from ebpf_agent import abi
+from ebpf_agent import abi, pidfds
 from ebpf_agent.agents import cgroups, processes
 from ebpf_agent.agents.adoption import GONE
 from ebpf_agent.agents.enrolment import Enroller
@@ -181,7 +181,7 @@ class Gate:
                 with suppress(*GONE), processes.held(pid) as pidfd:
                     now = Place.of(cgroups.path_of(Path(f"/proc/{pid}")))
                     if now and now.container_id == place.container_id:
-                        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                        pidfds.send_signal(pidfd, signal.SIGKILL)
             raise
 
     def _record_missed(self) -> None:

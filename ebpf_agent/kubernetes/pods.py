@@ -50,7 +50,7 @@ class Pod(Object, frozen=True):
     spec: _Spec = _Spec()
     status: _Status = _Status()
 
-    def differs(self, old: "Pod | None") -> bool:
+    def differs(self, old: Pod | None) -> bool:
         """In anything that a selector could tell."""
         return not old or (self.metadata.labels, self.spec, self.status) != (
             old.metadata.labels,

@@ -17,7 +17,6 @@ from pydantic import (
 
 from ebpf_agent.durations import parse_duration
 
-T = TypeVar("T")
 # To an editor, that is. The loader reads each as text.
 Scalar = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]
 
@@ -71,12 +70,13 @@ def listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def filled(values: tuple[T, ...]) -> tuple[T, ...]:
+def filled[T](values: tuple[T, ...]) -> tuple[T, ...]:
     if not values:
         raise ValueError("an empty list matches nothing; give a value or remove the key")
     return values
 
 
+T = TypeVar("T")  # a `type` statement would give each use a definition in the JSON Schema
 Many = Annotated[tuple[T, ...], BeforeValidator(listed)]
 Some = Annotated[Many[T], AfterValidator(filled)]
 Name = Annotated[str, scalar(_name)]

@@ -39,7 +39,7 @@ def _uid(text: str) -> int:
         return int(text)
     try:
         return pwd.getpwnam(text).pw_uid
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise ValueError(f"this host has no user {text!r}; add the user, or give a uid") from None
 
 

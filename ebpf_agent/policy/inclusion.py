@@ -2,11 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Generic, TypeVar
 
 from ebpf_agent.policy.automaton import Pattern, Wildcard
 
-T = TypeVar("T")
 Atom = int | Wildcard
 Atoms = tuple[Atom, ...]
 
@@ -62,7 +60,7 @@ def _takes(atom: Atom, other: Atom) -> bool:
     return is_character and (atom is Wildcard.CHARACTER or other != _SLASH)
 
 
-class Index(Generic[T]):
+class Index[T]:
     """Finds the patterns that include another, without trying those whose ends differ."""
 
     def __init__(self) -> None:

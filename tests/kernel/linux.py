@@ -17,6 +17,7 @@ NUMBERS = {
     "unshare": 272,
     "setns": 308,
     "renameat2": 316,
+    "memfd_create": 319,
     "bpf": 321,
     "open_tree": 428,
 }

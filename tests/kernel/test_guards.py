@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import ebpf_agent
-from ebpf_agent import paths
+from ebpf_agent import paths, pidfds
 from ebpf_agent.api.enrol_client import enrol
 from ebpf_agent.kernel import pins
 from tests.kernel import linux
@@ -30,7 +30,7 @@ SEIZE = 0x4206
 def reach(pid):
     return [
         attempt(os.kill, pid, signal.SIGCONT),
-        attempt(signal.pidfd_send_signal, os.pidfd_open(pid), signal.SIGCONT),
+        attempt(pidfds.send_signal, pidfds.open(pid), signal.SIGCONT),
         attempt(resource.prlimit, pid, resource.RLIMIT_CORE, (0, 0)),
         write(f"/proc/{pid}/mem"),
         read(f"/proc/{pid}/fd/0"),

@@ -77,7 +77,7 @@ def test_running_without_an_ordinary_exec(daemon, tmp):
         return spawn(f"/proc/self/fd/{fd}", pass_fds=[fd])
 
     def attempts():
-        memory = os.memfd_create("../usr/bin/true")
+        memory = linux.call("memfd_create", "../usr/bin/true", 0)
         os.write(memory, Path(tool).read_bytes())
         through_loader = spawn(LOADER, tool), spawn(LOADER, "/usr/bin/true")
         deleted = os.open(tool, os.O_RDONLY)

@@ -94,6 +94,6 @@ def test_the_installer_refuses_a_python_that_others_can_replace(
 ) -> None:
     (tmp_path / "python").touch()
     tmp_path.chmod(0o777)
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setattr(installer, "PYTHON", tmp_path / "python")
     with pytest.raises(installer.InstallError, match=f"another user can change {tmp_path}"):
         installer.check_python()

@@ -4,12 +4,11 @@ Its wheel needs Python 3.12, from conda-forge. The gateway in it needs glibc 2.3
 as conda-forge's is built for newer CPUs than a guest emulates.
 """
 
-import shutil
 import tempfile
 from pathlib import Path
 
-from tools import apt
-from tools.steps import CACHE, DevError, once, run, say
+from tools import apt, conda
+from tools.steps import CACHE, once, run, say
 
 ASSEMBLY = CACHE / "assembly"
 PYTHON = ASSEMBLY / "bin/python"
@@ -32,11 +31,8 @@ def fetch(*, everything: bool) -> None:
 
 
 def _install() -> None:
-    if not shutil.which("micromamba"):
-        raise DevError("the tests of Agent Assembly need micromamba on PATH")
     say(f"Installing {_WHEEL}")
-    shutil.rmtree(ASSEMBLY, ignore_errors=True)
-    run("micromamba", "create", "-qy", "-p", ASSEMBLY, "-c", "conda-forge", *_CONDA_PACKAGES)
+    conda.create(ASSEMBLY, *_CONDA_PACKAGES)
     run(PYTHON, "-m", "pip", "install", "-q", _WHEEL)
     apt.unpack("nats-server", ASSEMBLY / "nats")
     _unpack_glibc()

@@ -1,9 +1,7 @@
 """Cerbos, an independent AuthZEN server that the slow tests ask."""
 
-import shutil
-
-from tools import apt
-from tools.steps import CACHE, once, run, say
+from tools import npm
+from tools.steps import CACHE, once
 
 _PACKAGE, _VERSION = "@cerbos/cerbos-linux-x64", "0.55.0"
 _HOME = CACHE / "cerbos"
@@ -16,9 +14,5 @@ def fetch(*, everything: bool) -> None:
 
 
 def _install() -> None:
-    if not shutil.which("npm"):
-        apt.install(["npm"])
-    say(f"Installing Cerbos {_VERSION}")
-    options = ["--ignore-scripts", "--no-audit", "--no-fund"]
-    run("npm", "install", "--prefix", _HOME, *options, f"{_PACKAGE}@{_VERSION}")
+    npm.install(_HOME, f"{_PACKAGE}@{_VERSION}")
     CERBOS.chmod(0o755)

@@ -1,9 +1,7 @@
 """Kubernetes and Helm from conda-forge, and Debian's containerd, for the slow tests."""
 
-import shutil
-
-from tools import apt
-from tools.steps import CACHE, DevError, once, run, say
+from tools import apt, conda
+from tools.steps import CACHE, once, say
 
 _HOME = CACHE / "kubernetes"
 BIN = _HOME / "bin"
@@ -24,11 +22,8 @@ def fetch(*, everything: bool) -> None:
 
 
 def _install() -> None:
-    if not shutil.which("micromamba"):
-        raise DevError("the tests of Kubernetes need micromamba on PATH")
     say("Installing Kubernetes, etcd and Helm")
-    shutil.rmtree(_HOME, ignore_errors=True)
-    run("micromamba", "create", "-qy", "-p", _HOME, "-c", "conda-forge", *_CONDA_PACKAGES)
+    conda.create(_HOME, *_CONDA_PACKAGES)
 
 
 def _unpack() -> None:

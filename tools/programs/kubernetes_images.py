@@ -1,15 +1,15 @@
-"""The images that tests/cluster runs: ours, on a bootstrapped Debian, and a busybox."""
+"""The images that tests/cluster runs: ours, on a bootstrapped Debian with Python, and a busybox."""
 
 import os
+import shutil
 import ssl
 import tempfile
 from pathlib import Path
 
-from tools import apt
+from tools import apt, conda
 from tools.steps import CACHE, ROOT, once, run, say
 
 _HOME = CACHE / "images"
-_BASE = _HOME / "debian.tar"
 ARCHIVES = {name: _HOME / f"{name}.tar" for name in ("ebpf-agent", "busybox")}
 REPOSITORY = "example.com"
 
@@ -17,6 +17,13 @@ _SUDO = ["sudo"] if os.geteuid() else []
 _STORAGE = [f"--{option}={_HOME / option}" for option in ("root", "runroot")]
 _UNWANTED = "doc", "info", "locale", "man"
 _SOURCES = "bpf/*", "proto/**/*", "ebpf_agent/**/*", "deploy/Dockerfile", "pyproject.toml"
+_PYTHON = "python=3.15", "pip"
+_DEBIAN = """\
+FROM scratch
+ADD debian.tar /
+COPY python /opt/python
+RUN ln -s /opt/python/bin/python3 /usr/local/bin
+"""
 _BUSYBOX = """\
 FROM scratch
 COPY busybox /bin/busybox
@@ -28,7 +35,7 @@ CMD ["/bin/sh", "-c", "trap exit TERM; sleep 1d & wait"]
 def fetch(*, everything: bool) -> None:
     if everything:
         _HOME.mkdir(parents=True, exist_ok=True)
-        once(_HOME / "debian.stamp", _UNWANTED, _bootstrap)
+        once(_HOME / "debian.stamp", (_UNWANTED, _PYTHON, _DEBIAN), _bootstrap)
         once(_HOME / "busybox.stamp", _BUSYBOX, _build_busybox)
         files = sorted(path for pattern in _SOURCES for path in ROOT.glob(pattern))
         sources = [path.read_bytes() for path in files if path.is_file() and path.suffix != ".pyc"]
@@ -39,8 +46,13 @@ def _bootstrap() -> None:
     apt.install(["buildah", "mmdebstrap"])
     say("Bootstrapping a base image")
     slim = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in _UNWANTED]
-    run("mmdebstrap", "--variant=apt", *slim, "bookworm", _BASE, apt._mirror())
-    _build("debian", f"FROM scratch\nADD {_BASE.name} /\n", _BASE)
+    with tempfile.TemporaryDirectory() as scratch:
+        archive, python = Path(scratch, "debian.tar"), Path(scratch, "python")
+        run("mmdebstrap", "--variant=apt", *slim, "bookworm", archive, apt._mirror())
+        conda.create(python, *_PYTHON, "--relocate-prefix=/opt/python")
+        for unused in "include", "share":
+            shutil.rmtree(python / unused)
+        _build("debian", _DEBIAN, archive, python)
 
 
 def _build_busybox() -> None:
@@ -61,9 +73,9 @@ def _build_ours() -> None:
     _buildah("rmi", "--prune")
 
 
-def _build(name: str, recipe: str, file: Path) -> None:
+def _build(name: str, recipe: str, *files: Path) -> None:
     with tempfile.TemporaryDirectory() as context:
-        run("cp", file, context)
+        run("cp", "-a", *files, context)
         Path(context, "Dockerfile").write_text(recipe)
         _buildah_build(name, context)
 

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from ebpf_agent import pidfds
 from ebpf_agent.agents.discovery import trails
 from ebpf_agent.agents.discovery.findings import Finding
 from ebpf_agent.agents.discovery.ledger import Ledger, joined
@@ -84,7 +85,7 @@ class Actions:
         except Error as error:
             # Using up one's instances is no way out. An InputError spares the daemon's ancestors.
             if action == "kill" and not isinstance(error, InputError):
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                pidfds.send_signal(pidfd, signal.SIGKILL)
             raise
         self.police(instance)
 

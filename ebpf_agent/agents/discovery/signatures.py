@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from pydantic import ValidationError
 
@@ -68,9 +68,6 @@ class Signatures(Section):
     launchers: Many[_FileName] = ()
 
 
-S = TypeVar("S", Signature, Signatures)
-
-
 def load(files: Iterable[str | Path] = ()) -> Signatures:
     """The built-in signatures and those of the files, whose new agents come first."""
     total = _built_in()
@@ -88,7 +85,7 @@ def known_programs(files: Iterable[str | Path] = ()) -> dict[str, tuple[str, ...
     return {name: each.programs for name, each in agents if each.programs and each.kind == "agent"}
 
 
-def _joined(first: S, second: S) -> S:
+def _joined[S: (Signature, Signatures)](first: S, second: S) -> S:
     lists = {key: old + getattr(second, key) for key, old in first if isinstance(old, tuple)}
     return first.model_copy(update=lists)
 

@@ -3,6 +3,12 @@
 import sys
 
 import click
+lazy from rich.console import Console
+
+lazy from ebpf_agent.api.client import connect
+lazy from ebpf_agent.cli.output import print_lines
+lazy from ebpf_agent.cli.top import frame, terminal
+lazy from ebpf_agent.cli.top.monitor import Monitor
 
 
 @click.command()
@@ -11,13 +17,6 @@ def top() -> None:
 
     q quits, and the arrow and page keys scroll. Without a terminal, it prints one frame.
     """
-    from rich.console import Console
-
-    from ebpf_agent.api.client import connect
-    from ebpf_agent.cli.output import print_lines
-    from ebpf_agent.cli.top import frame, terminal
-    from ebpf_agent.cli.top.monitor import Monitor
-
     console = Console()
     if sys.stdout.isatty() and not console.is_dumb_terminal:
         terminal.show(console)

@@ -12,12 +12,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from ctypes import addressof, c_long, c_uint32, c_uint64
 from pathlib import Path
-from typing import TypeVar
 
 from ebpf_agent.errors import Error
 from ebpf_agent.kernel.libbpf import Data, Handle
-
-Value = TypeVar("Value", bound=Data)
 
 PYTHON = "/usr/bin/python3"
 SYSTEM_CALLS = {"x86_64": (321, 298), "aarch64": (280, 241)}  # bpf and perf_event_open
@@ -56,7 +53,7 @@ class Table(Handle):
             return False
         return True
 
-    def get(self, key: int, kind: type[Value]) -> Value | None:
+    def get[Value: Data](self, key: int, kind: type[Value]) -> Value | None:
         value = kind()
         return value if self._command(_LOOKUP, key, value) else None
 

@@ -3,14 +3,13 @@
 import asyncio
 import os
 import secrets
-import signal
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ebpf_agent import abi
+from ebpf_agent import abi, pidfds
 from ebpf_agent.agents import processes
 from ebpf_agent.errors import Error
 from ebpf_agent.kernel import bcc
@@ -202,7 +201,7 @@ def _pid_of(pidfd: int) -> int:
     info = Path(f"/proc/self/fdinfo/{pidfd}").read_text()
     pid = int(info.partition("Pid:")[2].split()[0])
     try:
-        signal.pidfd_send_signal(pidfd, 0)  # before 5.5, the number stays after that
+        pidfds.send_signal(pidfd, 0)  # before 5.5, the number stays after that
     except ProcessLookupError:
         return 0
     return pid

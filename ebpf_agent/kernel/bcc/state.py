@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from ctypes import Structure
 from pathlib import Path
 
 import msgspec
@@ -10,7 +11,7 @@ import psutil
 
 from ebpf_agent import paths
 from ebpf_agent.agents import processes
-from ebpf_agent.kernel.libbpf import Data, Map, Struct
+from ebpf_agent.kernel.libbpf import Data, Map
 from ebpf_agent.kernel.pins import Notes
 
 DIRECTORY = paths.RUN_DIR / "bcc"
@@ -44,7 +45,7 @@ class MemoryMap(Map):
     def __init__(self) -> None:
         self._values: dict[bytes, bytes] = {}
 
-    def get(self, key: Data, kind: type[Struct]) -> Struct | None:
+    def get[Struct: Structure](self, key: Data, kind: type[Struct]) -> Struct | None:
         value = self._values.get(bytes(key))
         return kind.from_buffer_copy(value) if value else None
 
@@ -54,7 +55,7 @@ class MemoryMap(Map):
     def discard(self, key: Data) -> None:
         self._values.pop(bytes(key), None)
 
-    def keys(self, kind: type[Struct]) -> Iterator[Struct]:
+    def keys[Struct: Structure](self, kind: type[Struct]) -> Iterator[Struct]:
         return map(kind.from_buffer_copy, list(self._values))
 
 

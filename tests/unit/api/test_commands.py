@@ -2,7 +2,6 @@
 
 import json
 import signal
-import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -156,8 +155,7 @@ def test_a_closed_pipe_and_a_full_disk(daemon, cli):
 
 def test_daemon_takes_flags_and_variables(monkeypatch):
     calls = []
-    fake = SimpleNamespace(run=lambda *arguments: calls.append(arguments))
-    monkeypatch.setitem(sys.modules, "ebpf_agent.daemon", fake)
+    monkeypatch.setattr("ebpf_agent.cli.host.run", lambda *arguments: calls.append(arguments))
     variables = {"EBPF_AGENT_POLICY": "p", "EBPF_AGENT_SENSOR": "lsm", "EBPF_AGENT_NODE": "n1"}
     CliRunner().invoke(main, ["daemon", "--node", "n2"], env=variables)
     assert calls == [(Path("p"), Path("/var/lib/ebpf-agent"), "lsm", "n2", Settings())]
@@ -188,7 +186,7 @@ def test_daemon_takes_flags_and_variables(monkeypatch):
     ],
 )
 def test_a_bad_flag_of_the_daemon_is_explained(monkeypatch, option, value, message):
-    monkeypatch.setitem(sys.modules, "ebpf_agent.daemon", None)
+    monkeypatch.setattr("ebpf_agent.cli.host.run", None)
     result = CliRunner().invoke(main, ["daemon", option, value])
     assert result.exit_code == 2
     assert message in result.output and "hunter2" not in result.output
@@ -197,7 +195,6 @@ def test_a_bad_flag_of_the_daemon_is_explained(monkeypatch, option, value, messa
 @pytest.mark.parametrize(("ok", "status"), [(True, 0), (False, 1)])
 def test_doctor_fails_if_any_finding_does(monkeypatch, ok, status):
     findings = [SimpleNamespace(name=name, ok=ok or name == "b", detail="d") for name in "ab"]
-    fake = SimpleNamespace(examine=lambda: iter(findings))
-    monkeypatch.setitem(sys.modules, "ebpf_agent.kernel.doctor", fake)
+    monkeypatch.setattr("ebpf_agent.cli.host.examine", lambda: iter(findings))
     result = CliRunner().invoke(main, ["doctor"])
     assert (result.exit_code, result.output.splitlines()[1]) == (status, "ok    b: d")
