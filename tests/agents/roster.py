@@ -20,6 +20,7 @@ COMMANDS = {
     "mini-swe-agent": [
         *(MINI / "bin/mini", "--yolo", "--exit-immediately"),
         *("--model", "openai/scripted", "--task", "Do the task."),
+        *("--config", "mini.yaml", "--config", "model.context_window=100000"),
     ],
     "openai-agents": [PYTHON, HERE / "with_openai_agents.py", MCP_SERVER, "."],
     "langgraph": [PYTHON, HERE / "with_langgraph.py"],

@@ -87,13 +87,14 @@ def test_no_look_alike_is_taken_for_an_agent(watcher, model, tmp):
     test = make(tmp / "test_sum.py", "import os\ndef test(): assert not os.system('true')\n")
     source = make(tmp / "hello.c", "int main(void) { return 0; }\n")
     makefile = make(tmp / "Makefile", f"all:\n\tcc -c {source} && :\n\tcc hello.o && ./a.out\n")
-    wheel = "langgraph-1.3.6-py3-none-any.whl"
+    [metadata] = packages.glob("langgraph-*.dist-info")
+    wheel = f"{metadata.stem}-py3-none-any.whl"
     scripts = [
         f"{python} -c 'import langgraph.prebuilt'",
         f'{python} -c "{chat}"',
         f"{python} -m pytest -q -p no:cacheprovider {test}",
         f'{python} -c "{complete}"',
-        f"{python} -m zipfile -c {wheel} {packages}/langgraph {packages}/langgraph-1.3.6.dist-info"
+        f"{python} -m zipfile -c {wheel} {packages}/langgraph {metadata}"
         f" && {pip} install -q --no-index --no-deps --target site-packages {wheel}",
         f"{pip} list",
         f"grep -rl import {packages}/langgraph {packages}/agents",
