@@ -45,9 +45,11 @@ class Key:
     def __init__(self, directory: Path) -> None:
         """Reads the key, or makes one."""
         self._directory, path = directory, directory / PRIVATE_KEY
-        if not path.exists():
-            _write(path, os.urandom(_KEY_SIZE))
-        seed, self._library = path.read_bytes(), _libcrypto()
+        try:
+            seed = path.read_bytes()
+        except FileNotFoundError:  # `exists` is false after any error, which would cost the key
+            _write(path, seed := os.urandom(_KEY_SIZE))
+        self._library = _libcrypto()
         self._key = self._library.EVP_PKEY_new_raw_private_key(_NID_ED25519, None, seed, len(seed))
         if not self._key:
             raise Error(f"{path} is not an Ed25519 key. Restore it, or remove it to get a new one.")
