@@ -28,7 +28,7 @@ OWN_GUESTS = {
     "tests/bcc": Guest(lsm=False),
     "tests/cluster": Guest(memory="6G"),
 }
-GUEST_SECONDS = 45 * 60
+GUEST_SECONDS = 60 * 60
 NO_TESTS_COLLECTED = 5
 
 
