@@ -13,7 +13,6 @@ from ebpf_agent.audit.recorder import Recorder
 from ebpf_agent.audit.settings import Settings
 from ebpf_agent.audit.store import Store
 from ebpf_agent.errors import Error
-lazy from ebpf_agent.audit import metrics
 lazy from ebpf_agent.audit.metrics import Metrics
 lazy from ebpf_agent.audit.otlp import Collector
 
@@ -38,7 +37,7 @@ class Upkeep:
         self._pruning = asyncio.Lock()
         self._metrics: Metrics | None = None
         if address := settings.metrics_address:
-            self._metrics = metrics.Metrics(address, store, recorder, status, self._exports)
+            self._metrics = Metrics(address, store, recorder, status, self._exports)
         if store.warning:
             log.error("%s", store.warning)
             recorder.note("gap", verdict="flag", reason=store.warning, count=0)

@@ -77,7 +77,7 @@ def from_daemon(selection: Selection) -> Iterator[Entry]:
             daemon.events(agent=agent, since=since, until=until),
             daemon.events(ops=LOSSES, since=since, until=until) if agent else (),
         )
-        yield from _entries((*batch for batch in batches), "the daemon's log")
+        yield from _entries(chain.from_iterable(batches), "the daemon's log")
 
 
 def from_file(file: BinaryIO, selection: Selection) -> Iterator[Entry]:

@@ -10,9 +10,10 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from ctypes import addressof, c_long, c_uint32, c_uint64
+from ctypes import addressof, c_uint32, c_uint64
 from pathlib import Path
 
+from ebpf_agent import syscalls
 from ebpf_agent.errors import Error
 from ebpf_agent.kernel.libbpf import Data, Handle
 
@@ -30,14 +31,9 @@ _SAMPLE, _SAMPLE_AT = 9, 12
 _TIME = struct.Struct("=Q")
 _ALL_BUFFERS, _LEAST_BUFFER = 8 << 20, 512 << 10  # bytes
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 def _call(which: int, *arguments: int) -> int:
-    result: int = _libc.syscall(*map(c_long, (SYSTEM_CALLS[os.uname().machine][which], *arguments)))
-    if result < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    return result
+    return syscalls.call(SYSTEM_CALLS[os.uname().machine][which], *arguments)
 
 
 class Table(Handle):
